@@ -1,0 +1,1 @@
+"""The roles: broker, worker, join, framework adapters and the built-in learners."""

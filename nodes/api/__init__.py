@@ -1,0 +1,1 @@
+"""Train one model on many machines over ordinary networks."""

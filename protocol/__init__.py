@@ -1,0 +1,1 @@
+"""What travels: typed messages, tensor layout, codecs and their kernels, errors."""

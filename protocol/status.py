@@ -1,0 +1,51 @@
+"""What a broker says about itself. Field names are those of `syncline status --json`."""
+
+from msgspec import Struct
+
+
+class WorkerStatus(Struct):
+    name: str  # "rank 1 on gpu-box"; chosen by the worker, so it is untrusted text
+    rank: int
+    host: str
+    activity: str  # "working", "waiting" (has pushed), "idle" (not waited for) or "finished"
+    pushes: int
+    samples: float
+    samples_per_second: float
+    waiting_share: float
+    bytes_sent: int
+    bytes_received: int
+    last_heard: float  # seconds ago
+    timers: dict[str, float]  # seconds per phase
+
+
+class StateStatus(Struct):
+    name: str
+    version: int
+    weight: float
+    loss: float | None
+    losses: list[tuple[int, float]]  # (version, loss), oldest first; recent versions only
+    mode: str
+    rule: str
+    codec: str
+    bytes: int
+    waiting_for: list[str]  # worker names
+    blocker: str | None  # why the next version does not exist yet, in words
+    workers: list[WorkerStatus]
+
+
+class ShardStatus(Struct):
+    index: int
+    address: str
+    up: bool
+    timers: dict[str, float]
+    bytes_sent: int
+    bytes_received: int
+
+
+class Status(Struct):
+    uptime: float
+    durable: bool
+    stopping: bool
+    timers: dict[str, float]  # the leader's seconds per phase
+    shards: list[ShardStatus]
+    states: list[StateStatus]

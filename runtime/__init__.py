@@ -1,0 +1,1 @@
+"""Machinery: sockets and keys, rounds and membership, merge rules, storage, threads and timers."""

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_run(monkeypatch):
+    """Keep tests away from a broker or a rank that the developer's shell has configured."""
+    for name in list(os.environ):
+        if name.startswith(("SYNCLINE_", "SLURM_", "OMPI_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)

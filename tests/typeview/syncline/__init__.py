@@ -1,0 +1,1 @@
+../../../nodes/api/__init__.py
