@@ -1,0 +1,217 @@
+"""How a round's deltas become one step. docs/rules-and-codecs.md has the formulas.
+
+The ranges of the settings keep a step below 2^103 for deltas within 1e18. Adding less than that to a
+finite float32 never overflows, however many rounds do it.
+"""
+
+import math
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..protocol.codecs import Codec
+from ..protocol.errors import StorageError, UsageError
+from ..protocol.kernels import forms
+from ..protocol.kernels_numpy import RAW
+from ..protocol.scratch import Array, scratch
+from ..protocol.settings import check_setting, make
+
+Deltas = Iterable[tuple[Array, float]]
+
+_LR_RANGE = 1e-30, 1000
+_DECAY_RANGE = 0, 0.99999
+_TABLE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    name: ClassVar[str]
+    slots: ClassVar[int] = 0  # arrays of memory per parameter, starting at zero
+    linear: ClassVar[bool] = False  # deltas can be applied one by one, as async mode and Rows need
+
+    def coefficient(self, share: float) -> float:
+        """What a linear rule multiplies one delta by."""
+        raise UsageError(f"{self.name} needs a whole round of dense deltas. Use sum or mean.")
+
+    @abstractmethod
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        """Add the round's step to `change`.
+
+        `deltas` gives each encoded chunk with its share of the round's weight. The round has `count`
+        deltas; those that left this tensor out are not given, and count as zeros.
+        """
+
+
+def weighted_sum(codec: Codec, deltas: Deltas, like: Array) -> Array:
+    """The sum of share times delta, in a work array that lasts until this thread's next call."""
+    total = scratch("round", len(like), like.dtype)
+    accumulate = codec.decode
+    for data, share in deltas:
+        accumulate(data, total, share)
+        accumulate = codec.add
+    return total
+
+
+@dataclass(frozen=True)
+class _Linear(Rule):
+    linear = True
+    lr: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_setting(self, "lr", *_LR_RANGE)
+
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        if count == 1:
+            for data, share in deltas:
+                codec.add(data, change, self.coefficient(share))
+        else:
+            # The step is formed first, so that a large state rounds it only once.
+            total = weighted_sum(codec, self._weighted(deltas), change)
+            forms[change.itemsize].add(RAW, total.view(np.uint8), change, self.lr)
+
+    def _weighted(self, deltas: Deltas) -> Deltas:
+        return deltas
+
+
+@dataclass(frozen=True)
+class Sum(_Linear):
+    """Adds `lr` times every delta, whatever its weight."""
+
+    name = "sum"
+
+    def coefficient(self, share: float) -> float:
+        return self.lr
+
+    def _weighted(self, deltas: Deltas) -> Deltas:
+        return ((data, 1.0) for data, _ in deltas)
+
+
+@dataclass(frozen=True)
+class Mean(_Linear):
+    """Adds `lr` times the weighted mean of the deltas."""
+
+    name = "mean"
+
+    def coefficient(self, share: float) -> float:
+        return self.lr * share
+
+
+@dataclass(frozen=True)
+class DiLoCo(Rule):
+    """Nesterov momentum on the weighted mean."""
+
+    name = "diloco"
+    slots = 1
+    lr: float = 0.7
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_setting(self, "lr", *_LR_RANGE)
+        check_setting(self, "momentum", *_DECAY_RANGE)
+
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        mean = weighted_sum(codec, deltas, change)
+        forms[change.itemsize].nesterov(mean, slots[0], change, self.lr, self.momentum)
+
+
+@dataclass(frozen=True)
+class FedAdam(Rule):
+    """Adam on the weighted mean, without bias correction."""
+
+    name = "fedadam"
+    slots = 2
+    lr: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+    def __post_init__(self) -> None:
+        check_setting(self, "lr", *_LR_RANGE)
+        check_setting(self, "beta1", *_DECAY_RANGE)
+        check_setting(self, "beta2", *_DECAY_RANGE)
+        check_setting(self, "tau", 1e-9, 1e18)
+
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        mean = weighted_sum(codec, deltas, change)
+        forms[change.itemsize].adam(
+            mean, slots[0], slots[1], change, self.lr, self.beta1, self.beta2, self.tau
+        )
+
+
+@dataclass(frozen=True)
+class Median(Rule):
+    """Adds the median of each coordinate, whatever the weights."""
+
+    name = "median"
+
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        _add_middle(codec, deltas, count, (count - 1) // 2, change)
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Rule):
+    """Adds the mean of each coordinate without the share `trim` at either end, whatever the weights."""
+
+    name = "trimmed_mean"
+    trim: float = 0.2
+
+    def __post_init__(self) -> None:
+        check_setting(self, "trim", 0, 0.4999)
+
+    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+        drop = math.floor(self.trim * count + 1e-9)  # 0.29 * 100 is just under 29
+        _add_middle(codec, deltas, count, drop, change)
+
+
+def _add_middle(codec: Codec, deltas: Deltas, count: int, drop: int, change: Array) -> None:
+    if count * change.nbytes > _TABLE_BYTES:
+        try:
+            return _add_middle_through_file(codec, deltas, count, drop, change)
+        except OSError as error:
+            raise StorageError(
+                f"Sorting {count} deltas needs {count * change.nbytes:,} bytes of temporary file: {error}. "
+                "Free some space, or point TMPDIR elsewhere."
+            ) from error
+    table = scratch("table", count * len(change), change.dtype).reshape(count, -1)
+    given = 0
+    for given, (data, _) in enumerate(deltas, 1):
+        codec.decode(data, table[given - 1])
+    table[given:] = 0
+    forms[change.itemsize].add_middle(table, drop, change)
+
+
+def _add_middle_through_file(codec: Codec, deltas: Deltas, count: int, drop: int, change: Array) -> None:
+    """An exact median needs every value at once, so a big round is sorted a stripe of columns at a time."""
+    decoded = scratch("round", len(change), change.dtype)
+    width = max(1, _TABLE_BYTES // (count * change.itemsize))
+    with tempfile.TemporaryFile() as file:
+        for data, _ in deltas:
+            codec.decode(data, decoded)
+            file.write(decoded.data)
+        given = file.tell() // change.nbytes
+        for start in range(0, len(change), width):
+            stripe = change[start : start + width]
+            table = scratch("table", count * len(stripe), change.dtype).reshape(count, -1)
+            for row in range(given):
+                file.seek(row * change.nbytes + start * change.itemsize)
+                file.readinto(table[row].data)
+            table[given:] = 0
+            forms[change.itemsize].add_middle(table, drop, stripe)
+
+
+RULES: dict[str, type[Rule]] = {
+    "sum": Sum,
+    "mean": Mean,
+    "diloco": DiLoCo,
+    "fedadam": FedAdam,
+    "median": Median,
+    "trimmed_mean": TrimmedMean,
+}
+
+
+def make_rule(name: str, settings: Mapping[str, float] = {}) -> Rule:
+    return make("rule", RULES, name, settings)
