@@ -1,0 +1,56 @@
+"""The `syncline` command. Every command imports what is heavy only when it runs."""
+
+import logging
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ..protocol.errors import Error, UsageError
+from .broker_command import broker
+from .terminal import LogFormatter, printable
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(broker)
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"syncline {version('syncline')}")
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def _configure(
+    log_level: Annotated[
+        LogLevel,
+        typer.Option(envvar="SYNCLINE_LOG_LEVEL", case_sensitive=False, help="How much to log to stderr."),
+    ] = LogLevel.info,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one model on many machines over ordinary networks."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logger = logging.getLogger("syncline")
+    logger.addHandler(handler)
+    logger.setLevel(log_level.upper())
+
+
+def main() -> None:
+    try:
+        app(prog_name="syncline")
+    except Error as error:
+        print(f"syncline: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
