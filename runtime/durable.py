@@ -1,17 +1,19 @@
 """Files that survive a power cut: the few system calls that storage is built on."""
 
+import _thread
 import errno
 import fcntl
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..protocol.errors import StorageError
 
 UNFINISHED = ".unfinished"
 RESTORE = "Restore the directory from a copy, or move it aside to start afresh."
+_SLOW_CLOSE_BYTES = 4 << 20
 
 
 class File:
@@ -22,6 +24,13 @@ class File:
         self.path = path
 
     def __del__(self) -> None:
+        # The last close of a deleted file frees its blocks, which is too slow for an event loop.
+        # threading.Thread takes locks that a finalizer may already hold.
+        status = os.fstat(self.descriptor)
+        if status.st_nlink == 0 and status.st_size > _SLOW_CLOSE_BYTES:
+            with suppress(RuntimeError):  # no new threads at exit
+                _thread.start_new_thread(os.close, (self.descriptor,))
+                return
         os.close(self.descriptor)
 
     def read(self, offset: int, size: int) -> bytes:

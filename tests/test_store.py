@@ -311,6 +311,18 @@ def test_one_failed_fsync_ends_all_writing(tmp_path, monkeypatch):
     assert files(tmp_path) == before
 
 
+def test_an_error_that_only_an_early_sync_saw_fails_the_next_sync(tmp_path, monkeypatch):
+    def fail_in_the_background(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    store = opened(tmp_path)
+    monkeypatch.setattr(os, "fdatasync", fail_in_the_background)
+    store.append(bytes(2 << 20))
+    with pytest.raises(StorageError, match="Input/output error"):
+        store.sync()
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     need_root()
