@@ -64,7 +64,7 @@ class _Namespace:
         self.pid = self._keeper.pid
         if not self._keeper.stdout.readline():
             self.__exit__()
-            raise RuntimeError("Could not make a network namespace. Run as root.")
+            raise PermissionError("Could not make a network namespace. Run as root.")
         return self
 
     def __exit__(self, *_):

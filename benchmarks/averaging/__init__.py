@@ -1,0 +1,1 @@
+"""The parts of round.py and report.py."""

@@ -1,0 +1,112 @@
+"""Times one averaging round: every host holds some float32, and all end with the mean. Needs root.
+
+    python benchmarks/round.py gloo q4 --rate 1gbit
+    python benchmarks/round.py gloo raw q4 q2 --rate 100mbit --shards 4 --directories
+    python benchmarks/round.py gloo raw --size 4kB --rounds 200
+
+A codec's name stands for syncline with that codec. Every result is checked.
+"""
+
+import argparse
+import shlex
+import signal
+import sys
+
+from averaging.bench import Bench, Case
+from averaging.process import BenchmarkError
+from averaging.systems import SYSTEMS
+from averaging.units import parse_size, show_ms, show_rate, show_size
+from network import MAX_HOSTS, bits_per_second
+
+ROW = "{:<15}{:>10}{:>18}{:>8}{:>10}{:>10}{:>12}{:>12}{:>12}"
+HEADINGS = ("", "ms", "range", "× gloo", "limit ms", "on wire", "of payload", "worker RSS", "server RSS")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("systems", nargs="*", metavar="SYSTEM", help=f"{', '.join(SYSTEMS)} (default: gloo q4)")
+    add("--rate", type=str.lower, help="of each link, such as 100mbit or 1gbit (default: unshaped)")
+    add("--round-trip", type=float, default=0, metavar="MS")
+    add("--hosts", type=int, default=4)
+    add("--shards", type=int, default=1, help="brokers, which share the first hosts with workers")
+    add("--directories", action="store_true", help="make the brokers durable, under TMPDIR")
+    add("--key", action="store_true", help="encrypt syncline's traffic")
+    add("--size", default="25MB")
+    add("--rounds", type=int, default=5, help="timed rounds; the median is shown")
+    add("--warm-up", type=int, default=2, metavar="ROUNDS")
+    add("--cpu", action="store_true", help="show each process's CPU time in a round")
+    add("--timers", action="store_true", help="show syncline's time in each phase of a round")
+    add("--wrap", default="", metavar="COMMAND", help="as in 'py-spy record -o $PWD/{name}.svg --'")
+    options = parser.parse_args()
+    try:
+        options.size = parse_size(options.size)
+        if options.rate:
+            bits_per_second(options.rate)
+    except ValueError as error:
+        parser.error(str(error))
+    if unknown := set(options.systems) - set(SYSTEMS):
+        parser.error(f"No system is called {min(unknown)!r}. Choose from {', '.join(SYSTEMS)}.")
+    if not (2 <= options.hosts <= MAX_HOSTS and 1 <= options.shards <= options.hosts):
+        parser.error(f"Use 2 to {MAX_HOSTS} hosts, and from one shard to one on each host.")
+    if options.rounds < 1 or options.warm_up < 0 or options.round_trip < 0:
+        parser.error("Use at least one round, and no negative warm-up or round trip.")
+    # gloo goes first, so that each later row has its ratio.
+    options.systems = sorted(options.systems or ["gloo", "q4"], key=lambda name: name != "gloo")
+    return options
+
+
+def show(result, gloo_seconds, options):
+    case = result.case
+    row = ROW.format(
+        SYSTEMS[case.system].label,
+        show_ms(result.seconds),
+        f"{show_ms(min(result.times))}–{show_ms(max(result.times))}",
+        f"{gloo_seconds / result.seconds:.2f}" if gloo_seconds else "–",
+        show_ms(case.wire_seconds()),
+        show_size(result.wire_bytes),
+        f"{result.wire_bytes / case.wire_bytes():.1%}",
+        show_size(result.worker_memory),
+        show_size(result.server_memory) if result.server_memory else "–",
+    )
+    print(row, flush=True)
+    if options.cpu:
+        show_parts("CPU", result.cpu | {"all": sum(result.cpu.values())})
+    if options.timers:
+        for name, phases in result.timers.items():
+            show_parts(name, phases)
+
+
+def show_parts(title, seconds):
+    if seconds:
+        print(f"    {title} ms:", ", ".join(f"{name} {show_ms(part)}" for name, part in seconds.items()))
+
+
+def main():
+    options = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(
+        f"{options.hosts} hosts, {show_size(options.size)}, {show_rate(options.rate)}, "
+        f"{options.round_trip:g} ms round trip, shards: {options.shards}"
+        + ", directories" * options.directories
+        + ", encrypted" * options.key
+    )
+    print(ROW.format(*HEADINGS), flush=True)
+    link = (options.rate, options.round_trip, options.hosts)
+    gloo_seconds = None
+    with Bench(shlex.split(options.wrap)) as bench:
+        for name in options.systems:
+            case = Case(name, *link, options.size, options.shards, options.directories, options.key)
+            result = bench.measure(case, options.rounds, options.warm_up)
+            if name == "gloo":
+                gloo_seconds = result.seconds
+            show(result, gloo_seconds, options)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchmarkError, PermissionError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
