@@ -9,11 +9,8 @@ A codec's name stands for syncline with that codec. Every result is checked.
 
 import argparse
 import shlex
-import signal
-import sys
 
-from averaging.bench import Bench, Case
-from averaging.process import BenchmarkError
+from averaging.bench import Bench, Case, run_command
 from averaging.systems import SYSTEMS
 from averaging.units import parse_size, show_ms, show_rate, show_size
 from network import MAX_HOSTS, bits_per_second
@@ -70,6 +67,8 @@ def show(result, gloo_seconds, options):
         show_size(result.server_memory) if result.server_memory else "–",
     )
     print(row, flush=True)
+    if result.spoiled:
+        print(f"    rounds left out for a wrong result: {result.spoiled}")
     if options.cpu:
         show_parts("CPU", result.cpu | {"all": sum(result.cpu.values())})
     if options.timers:
@@ -84,7 +83,6 @@ def show_parts(title, seconds):
 
 def main():
     options = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(
         f"{options.hosts} hosts, {show_size(options.size)}, {show_rate(options.rate)}, "
         f"{options.round_trip:g} ms round trip, shards: {options.shards}"
@@ -104,9 +102,4 @@ def main():
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, PermissionError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(main)

@@ -1,7 +1,9 @@
 """Times and checks rounds, the same way for every system."""
 
 import os
+import signal
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -13,6 +15,10 @@ from network import Network
 from . import cost_model
 from .process import BenchmarkError, Process, answers, cpu_seconds
 from .systems import ENVIRONMENT, SERVERS, SYSTEMS, WORKERS, python_for
+
+
+class WrongResult(BenchmarkError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,19 +33,24 @@ class Case:
     directories: bool = False
     key: bool = False
 
+    @property
+    def family(self):
+        return SYSTEMS[self.system].family
+
     def wire_bytes(self):
         return cost_model.wire_bytes(self.hosts, self.size, SYSTEMS[self.system].compression())
 
     def wire_seconds(self):
-        system = SYSTEMS[self.system]
-        reducers = {"syncline": self.shards, "flower": 1}.get(system.family, self.hosts)
-        return cost_model.wire_seconds(self.hosts, reducers, self.size, system.compression(), self.rate)
+        reducers = {"syncline": self.shards, "flower": 1}.get(self.family, self.hosts)
+        compression = SYSTEMS[self.system].compression()
+        return cost_model.wire_seconds(self.hosts, reducers, self.size, compression, self.rate)
 
 
 @dataclass
 class Result:
     case: Case
     times: list[float]
+    spoiled: int  # rounds that hivemind got wrong; they are not among the times
     digest: str
     # For one round: bytes sent by all hosts, and by process name, CPU seconds and seconds by phase.
     wire_bytes: int
@@ -75,7 +86,7 @@ class Bench:
         self._stack.close()
 
     def measure(self, case, rounds, warm_up):
-        family = SYSTEMS[case.system].family
+        family = case.family
         serves = (family, case.rate, case.round_trip_ms, case.hosts)
         if serves != self._serves:
             self.clear()
@@ -157,30 +168,43 @@ class Bench:
             process.reset_peak_memory()
         self._open(case, servers, scratch)
         families = [process.family() for process in members]
-        # syncline's state adds up the rounds, so a mistake in any of them shows at the end.
-        accumulates = SYSTEMS[case.system].family == "syncline"
-        times, costs = [], []
-        for number in range(warm_up + rounds):
-            if number == warm_up:
-                timers_before = self._ask(members, "timers")
-            self._ask(self._workers, "prepare", number=number)
-            before = self._counters(families)
-            start = time.monotonic() + 0.001 * (case.hosts + 1)
-            times.append(max(self._ask(self._workers, "go", start=start)) - start)
-            costs.append(self._counters(families) - before)
-            if not accumulates:
-                digest = self._check(case, [number])
+        family = case.family
+        for number in range(warm_up):
+            self._round(number, families)
+        timers_before = self._ask(members, "timers")
+        costs, spoiled, number = [], 0, warm_up
+        while len(costs) < rounds:
+            cost = self._round(number, families)
+            try:
+                if family != "syncline":
+                    digest = self._check(case, [number])
+                costs.append(cost)
+            except WrongResult:
+                # Now and then hivemind loses the last part of a stream, and leaves those values as they were.
+                spoiled += 1
+                if family != "hivemind" or spoiled > 3 * rounds:
+                    raise
+            number += 1
         timers = {
             process.name: {phase: (total - old.get(phase, 0)) / rounds for phase, total in new.items()}
             for process, old, new in zip(members, timers_before, self._ask(members, "timers"), strict=True)
         }
         memory = [max(map(Process.peak_memory, group), default=0) for group in (self._workers, servers)]
-        if accumulates:
-            digest = self._check(case, list(range(warm_up + rounds)))
-        sent, *cpu = np.median(costs[warm_up:], axis=0).tolist()
+        if family == "syncline":
+            # Its state adds up the rounds, so a mistake in any of them shows at the end.
+            digest = self._check(case, list(range(number)))
+        _, sent, *cpu = np.median(costs, axis=0).tolist()
         check_wire_bytes(case, sent)
         cpu = {process.name: seconds for process, seconds in zip(members, cpu, strict=True)}
-        return Result(case, times[warm_up:], digest, int(sent), cpu, timers, *memory)
+        return Result(case, [cost[0] for cost in costs], spoiled, digest, int(sent), cpu, timers, *memory)
+
+    def _round(self, number, families):
+        """Returns the round's seconds, its bytes on the wire, and each process's CPU seconds."""
+        self._ask(self._workers, "prepare", number=number)
+        before = self._counters(families)
+        start = time.monotonic() + 0.001 * (len(self._workers) + 1)
+        end = max(self._ask(self._workers, "go", start=start))
+        return [end - start, *(self._counters(families) - before)]
 
     def _counters(self, families):
         sent = sum(self._net.wire_bytes(host)[0] for host in range(self._net.hosts))
@@ -198,10 +222,10 @@ def check_reports(case, rounds, reports):
     in_mean = np.abs(np.mean([report["drift"] for report in reports], axis=0)).max()
     for error, allowed in zip((on_worker, in_mean), system.tolerances(case.hosts, rounds), strict=True):
         if not error <= allowed:
-            raise BenchmarkError(f"{system.label} is off by {error:.3g}, where {allowed:.3g} is allowed.")
+            raise WrongResult(f"{system.label} is off by {error:.3g}, where {allowed:.3g} is allowed.")
     # hivemind rounds each peer's answer separately.
     if system.family != "hivemind" and len({report["digest"] for report in reports}) > 1:
-        raise BenchmarkError(f"The workers of {system.label} ended with different bits.")
+        raise WrongResult(f"The workers of {system.label} ended with different bits.")
 
 
 def check_wire_bytes(case, sent):
@@ -210,3 +234,13 @@ def check_wire_bytes(case, sent):
     if not 0.98 * expected <= sent <= 1.5 * expected + 10_000 * case.hosts**2:
         label = SYSTEMS[case.system].label
         raise BenchmarkError(f"{label} sent {sent:,.0f} bytes in a round, but should send {expected:,.0f}.")
+
+
+def run_command(main):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the brokers' directories are removed
+    try:
+        main()
+    except (BenchmarkError, PermissionError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

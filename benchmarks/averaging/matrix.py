@@ -1,0 +1,85 @@
+"""What report.py measures: one axis at a time round four hosts and 25 MB.
+
+A section has its own gloo rows, so it can be measured again alone. Neighbours that share a system and a
+network share processes too.
+"""
+
+from dataclasses import replace
+
+from .bench import Case
+from .systems import SYSTEMS
+
+SLOW, FAST = "100mbit", "1gbit"
+SMALL, BASE, LARGE = 4_000, 25_000_000, 250_000_000
+SIZES = (SMALL, 250_000, 2_500_000, BASE, LARGE)
+ROUND_TRIP_MS = 50
+PEERS = [name for name, system in SYSTEMS.items() if system.family != "syncline"]
+CODECS = [name for name in SYSTEMS if name not in PEERS]
+
+
+def sharded(codec, rate=None, hosts=4, **rest):
+    """A shard with a directory on every host."""
+    return Case(codec, rate, hosts=hosts, shards=hosts, directories=True, **rest)
+
+
+def protected(case):
+    return replace(case, directories=True, key=True)
+
+
+def every_codec(rate):
+    return [Case(codec, rate) for codec in CODECS] + [sharded(codec, rate) for codec in CODECS]
+
+
+SECTIONS = {
+    "slow-shards": [
+        *(Case(peer, SLOW) for peer in PEERS if peer != "flower"),
+        *(sharded(codec, SLOW) for codec in CODECS),
+    ],
+    "slow-broker": [Case(system, SLOW) for system in ("gloo", "flower", "raw", "q4")],
+    "gigabit": [
+        *(Case(peer, FAST) for peer in PEERS),
+        *every_codec(FAST),
+        protected(Case("q4", FAST)),
+        Case("q4", FAST, shards=4),
+        protected(Case("q4", FAST, shards=4)),
+    ],
+    "unshaped": [
+        *(Case(peer, size=size) for peer in PEERS for size in (SMALL, BASE)),
+        Case("raw", size=SMALL),
+        sharded("raw", size=SMALL),
+        *every_codec(None),
+    ],
+    "round-trip": [
+        Case("gloo", SLOW, ROUND_TRIP_MS),
+        Case("gloo", FAST, ROUND_TRIP_MS),
+        *(
+            sharded(codec, rate, round_trip_ms=delay)
+            for rate, codecs in [(SLOW, ["q4"]), (FAST, ["raw", "q4"])]
+            for delay in (0, ROUND_TRIP_MS)
+            for codec in codecs
+        ),
+    ],
+    "hosts": [case for n in (2, 4, 8) for case in (Case("gloo", SLOW, hosts=n), sharded("q4", SLOW, n))],
+    "many-hosts": [Case("gloo", SLOW, hosts=16), sharded("q4", SLOW, 16)],
+    "sizes": [
+        *(Case("gloo", FAST, size=size) for size in SIZES),
+        *(sharded(codec, FAST, size=size) for size in SIZES for codec in ("q4", "raw")),
+    ],
+}
+
+
+def rounds_for(case):
+    """(timed, warm-up): more where a round is short. Unshaped, it is the same for any codec and shards."""
+    work = case.size * case.hosts * {"flower": 8e-9, "hivemind": 5e-9}.get(case.family, 1e-9)
+    matchmaking = 0.3 if case.family == "hivemind" else 0
+    rough = case.wire_seconds() + work + matchmaking + case.round_trip_ms / 500
+    for above, rounds in [(8, (2, 1)), (1.5, (3, 1)), (0.25, (5, 2)), (0.02, (9, 3))]:
+        if rough > above:
+            return rounds
+    return 60, 10
+
+
+def shrunk(case):
+    """The case as --quick runs it."""
+    hosts = min(case.hosts, 4)
+    return replace(case, size=max(SMALL, case.size // 100), hosts=hosts, shards=min(case.shards, hosts))

@@ -1,0 +1,63 @@
+"""The page's two figures."""
+
+from collections import defaultdict
+
+from matplotlib.figure import Figure
+
+from .systems import SYSTEMS
+from .units import show_ms, show_rate, show_size
+
+OURS, THEIRS = "#1f77b4", "#9a9a9a"
+COLOURS = {"gloo": THEIRS, "raw": "#e08a1e", "q4": OURS}
+
+
+def links(runs_by_rate, label, path):
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    for axes, (rate, runs) in zip(figure.subplots(1, 3), runs_by_rate.items(), strict=True):
+        shown = [run for run in runs.values() if run.case.family != "syncline" or run.case.shards > 1]
+        shown += [run for run in runs.values() if run.case.system in ("raw", "q4") and run.case.shards == 1]
+        shown.sort(key=lambda run: -run.seconds)
+        names = [label(run.case).replace("`", "") for run in shown]
+        colours = [OURS if run.case.family == "syncline" else THEIRS for run in shown]
+        bars = axes.barh(names, [run.seconds * 1000 for run in shown], color=colours)
+        axes.bar_label(bars, [show_ms(run.seconds) for run in shown], padding=4, fontsize=8)
+        if rate:
+            limits = [run.case.wire_seconds() * 1000 for run in shown]
+            axes.plot(limits, names, "k|", markersize=10, label="the wire's limit")
+            axes.legend(loc="upper right", frameon=False)
+        axes.set(title=show_rate(rate), xlabel="ms a round")
+        axes.margins(x=0.18, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=85)
+
+
+def curves(axes, runs, axis, show):
+    by_system = defaultdict(list)
+    for run in runs:
+        by_system[run.case.system].append(run)
+    for system, series in by_system.items():
+        places, colour = [getattr(run.case, axis) for run in series], COLOURS[system]
+        times = [run.seconds * 1000 for run in series]
+        axes.loglog(places, times, "o-", color=colour, label=SYSTEMS[system].label)
+        axes.loglog(places, [run.case.wire_seconds() * 1000 for run in series], ":", color=colour)
+    axes.plot([], [], "k:", label="the wire's limits")
+    axes.set_xticks(places, map(show, places))
+    axes.set_xticks([], minor=True)
+    axes.set(ylabel="ms a round")
+    axes.legend(frameon=False)
+
+
+def scaling(hosts, sizes, predicted, path):
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    by_hosts, by_size, model = figure.subplots(1, 3)
+    curves(by_hosts, hosts, "hosts", str)
+    by_hosts.set(title="Hosts, a shard on each (100 Mbit/s)", yscale="linear", ylim=(0, None))
+    curves(by_size, sizes, "size", show_size)
+    by_size.set(title="Size, 4 shards (1 Gbit/s)", ylim=(min(run.seconds for run in sizes) * 500, None))
+    by_size.tick_params("x", labelsize=8)
+    measured = [run.seconds * 1000 for run, _ in predicted]
+    ends = [min(measured), max(measured)]
+    model.loglog(ends, ends, color=THEIRS, linewidth=1)
+    model.loglog(measured, [seconds * 1000 for _, seconds in predicted], ".", color=OURS)
+    model.set(title="Cost model", xlabel="measured ms", ylabel="predicted ms")
+    figure.savefig(path, dpi=85)
