@@ -32,10 +32,13 @@ def label(case):
 
 
 def describe_setting(case):
-    parts = [show_rate(case.rate), f"{case.round_trip_ms:g} ms round trip", f"{case.hosts} hosts"]
-    parts.append(show_size(case.size))
-    usual = setting(Case("gloo", rate="always shown"))
-    return ", ".join(part for part, a, b in zip(parts, setting(case), usual, strict=True) if a != b)
+    """The link, and whatever else differs from the usual case."""
+    return (
+        show_rate(case.rate)
+        + f", {case.round_trip_ms:g} ms round trip" * bool(case.round_trip_ms)
+        + f", {case.hosts} hosts" * (case.hosts != 4)
+        + f", {show_size(case.size)}" * (case.size != BASE)
+    )
 
 
 def is_standard(case):
@@ -69,10 +72,10 @@ def memory(run):
     return " / ".join(show_size(peak) for peak in (run.worker_memory, run.server_memory) if peak)
 
 
-def runs_table(results, runs, with_memory=False):
+def runs_table(results, runs, heading, show_axis, with_memory=False):
     rows = [
         [
-            describe_setting(run.case),
+            show_axis(run.case),
             label(run.case),
             show_ms(run.seconds),
             f"{results.speed(run):.2f}",
@@ -81,12 +84,12 @@ def runs_table(results, runs, with_memory=False):
         ]
         for run in sorted(runs, key=lambda run: (run.case.rate or "", *setting(run.case)[1:]))
     ]
-    return table(["Setting", "System", "ms", "× gloo", "Limit, ms", *["Peak memory"] * with_memory], rows, 2)
+    return table([heading, "System", "ms", "× gloo", "Limit, ms", *["Peak memory"] * with_memory], rows, 2)
 
 
 def losses(results):
     """Each syncline run beside the fastest peer that compresses no more than it does."""
-    groups = defaultdict(lambda: defaultdict(list))
+    groups = defaultdict(lambda: defaultdict(dict))
     for run in results.runs:
         case = run.case
         peers = [
@@ -98,14 +101,15 @@ def losses(results):
         ]
         best = min(peers, key=lambda peer: peer.seconds, default=None)
         if case.family == "syncline" and is_standard(case) and best and best.seconds < run.seconds:
-            loss = f"`{case.system}` {run.seconds / best.seconds:.2f}×"
-            groups[describe_setting(case), brokers(case)][label(best.case)].append(loss)
+            ratios = groups[describe_setting(case), brokers(case)][label(best.case)]
+            ratios[case.system] = max(ratios.get(case.system, 0), run.seconds / best.seconds)
     rows = [
-        [*key, "; ".join(f"{peer}: {', '.join(codecs)}" for peer, codecs in by_peer.items())]
+        [*key, peer, ", ".join(f"`{codec}` {ratio:.2f}×" for codec, ratio in ratios.items())]
         for key, by_peer in groups.items()
+        for peer, ratios in by_peer.items()
     ]
-    headings = ["Setting", "syncline with", "The faster peer, and syncline's time over that peer's"]
-    return table(headings, rows, 3) if rows else "In these runs there is no such case."
+    headings = ["Setting", "syncline with", "Faster peer", "syncline's time over the peer's"]
+    return table(headings, rows, 4) if rows else "In these runs there is no such case."
 
 
 def forecast(model):
@@ -131,6 +135,8 @@ def write(results, docs):
     hivemind = [run for run in results.runs if run.case.family == "hivemind"]
     overheads = [run.wire_bytes / run.case.wire_bytes() - 1 for run in results.runs if run.case.size >= BASE]
     hosts, sizes = results.within("hosts", "many-hosts"), results.within("sizes")
+    small = [run for run in results.within("unshaped") if run.case.size == SMALL]
+    far = [run for run in results.runs if run.case.round_trip_ms]
     figures = {
         "machine": "; or ".join(sorted(set(results.machines.values()))),
         "peers": " and ".join(pins[0].replace("==", " ") for pins in REQUIREMENTS.values()),
@@ -140,10 +146,10 @@ def write(results, docs):
         "targets": table(["", "Target", "Measured", ""], [goal.row() for goal in goals]),
         "links": links_table(results),
         "losses": losses(results),
-        "hosts": runs_table(results, hosts),
-        "sizes": runs_table(results, sizes, with_memory=True),
-        "small": runs_table(results, [run for run in results.within("unshaped") if run.case.size == SMALL]),
-        "round_trip": runs_table(results, [run for run in results.runs if run.case.round_trip_ms]),
+        "hosts": runs_table(results, hosts, "Hosts", lambda case: str(case.hosts)),
+        "sizes": runs_table(results, sizes, "Size", lambda case: show_size(case.size), with_memory=True),
+        "small": runs_table(results, small, "Size", lambda case: show_size(case.size)),
+        "round_trip": runs_table(results, far, "Link", describe_setting),
         "round_trips": ROUND_TRIPS,
         "fixed": f"{show_ms(model.fixed[False])} ms, or {show_ms(model.fixed[True])} ms with shards",
         "work": ", ".join(f"{model.work[c, True] * 1e9:.2f} for `{c}`" for c in ("raw", "q4", "q2")),

@@ -1,5 +1,6 @@
 """What syncline aims for, beside what was measured."""
 
+import math
 from dataclasses import dataclass, replace
 
 from .bench import Case
@@ -36,7 +37,9 @@ class Target:
     def row(self):
         goal = f"≥ {self.at_least:g}" if self.at_most is None else f"≤ {self.at_most:g}"
         verdict = "met" if self.met else "**missed**"
-        return [self.what, goal + self.unit, f"{self.measured:.3g}{self.unit}", verdict]
+        # Rounded against syncline, so that a near miss never reads as the target itself.
+        shown = (math.floor if self.at_most is None else math.ceil)(self.measured * 100) / 100
+        return [self.what, goal + self.unit, f"{shown:g}{self.unit}", verdict]
 
 
 def brokers(case):
