@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from ..protocol.errors import UsageError
+from ..runtime.limits import Limits
 
 SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-def parse_size(text: str) -> int:
-    size = SIZE.fullmatch(text.strip())
+def parse_size(text: str | int) -> int:
+    size = SIZE.fullmatch(str(text).strip())
     if not size:
         raise typer.BadParameter(f"{text!r} is not a size. Write it like 1048576, 512MB or 2GiB.")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
@@ -58,32 +59,33 @@ def broker(
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback unless told a HOST."),
     ] = None,
-    max_frame_bytes: Annotated[int | None, _size("one message")] = None,
-    max_tensors: Annotated[int | None, _count("tensors in a state")] = None,
-    max_name_length: Annotated[int | None, _count("the length of a name")] = None,
-    max_states: Annotated[int | None, _count("states")] = None,
-    max_workers: Annotated[int | None, _count("workers")] = None,
-    max_state_bytes: Annotated[int | None, _size("one state")] = None,
-    max_staged_bytes: Annotated[int | None, _size("deltas that await their commit")] = None,
-    max_staged_memory_bytes: Annotated[int | None, _size("the part of those kept in memory")] = None,
+    max_frame_bytes: Annotated[int, _size("one message")] = Limits.frame_bytes,
+    max_tensors: Annotated[int, _count("tensors in a state")] = Limits.tensors,
+    max_name_length: Annotated[int, _count("the length of a name")] = Limits.name_length,
+    max_states: Annotated[int, _count("states")] = Limits.states,
+    max_workers: Annotated[int, _count("clients connected at once")] = Limits.workers,
+    max_state_bytes: Annotated[int, _size("one state")] = Limits.state_bytes,
+    max_staged_bytes: Annotated[int, _size("deltas that await their commit")] = Limits.staged_bytes,
+    max_staged_memory_bytes: Annotated[
+        int, _size("the part of those kept in memory")
+    ] = Limits.staged_memory_bytes,
 ) -> None:
     """Serve states until SIGTERM, Ctrl-C or `syncline stop`."""
     from ..nodes.broker import Broker
-    from ..runtime.limits import Limits
     from .daemon import serve
 
     if metrics and leader:
         raise UsageError("The leader reports the metrics of all shards. Give --metrics to the leader alone.")
-    limits = {
-        "frame_bytes": max_frame_bytes,
-        "tensors": max_tensors,
-        "name_length": max_name_length,
-        "states": max_states,
-        "workers": max_workers,
-        "state_bytes": max_state_bytes,
-        "staged_bytes": max_staged_bytes,
-        "staged_memory_bytes": max_staged_memory_bytes,
-    }
+    limits = Limits(
+        frame_bytes=max_frame_bytes,
+        tensors=max_tensors,
+        name_length=max_name_length,
+        states=max_states,
+        workers=max_workers,
+        state_bytes=max_state_bytes,
+        staged_bytes=max_staged_bytes,
+        staged_memory_bytes=max_staged_memory_bytes,
+    )
     server = Broker(
         directory,
         bind=bind,
@@ -93,7 +95,7 @@ def broker(
         leader=leader,
         advertise=advertise,
         announce_port=announce_port,
-        limits=Limits(**{name: value for name, value in limits.items() if value is not None}),
+        limits=limits,
         liveness=liveness,
     )
     serve(server, metrics)

@@ -1,5 +1,6 @@
 """The `syncline` command. Every command imports what is heavy only when it runs."""
 
+import io
 import logging
 import sys
 from enum import StrEnum
@@ -9,10 +10,19 @@ import typer
 
 from ..protocol.errors import Error, UsageError
 from .broker_command import broker
+from .demo_command import demo
+from .export_command import export
+from .invite_command import invite
+from .run_commands import check, logs, run
+from .status_command import status
+from .stop_command import stop
 from .terminal import LogFormatter, printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(broker)
+app.command()(demo)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+for command in (check, broker, status, logs, stop, invite, export):
+    app.command()(command)
 
 
 class LogLevel(StrEnum):
@@ -49,6 +59,8 @@ def _configure(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
         app(prog_name="syncline")
     except Error as error:

@@ -52,6 +52,8 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             print(f"listening on {broker.address}", flush=True)
             try:
                 await broker.wait_stopped()
+                with suppress(OSError):  # whoever read the first line may have gone
+                    print("stopped by a client", flush=True)  # so a launcher does not restart it
             except asyncio.CancelledError:
                 task.uncancel()
             finally:

@@ -37,9 +37,9 @@ class SklearnAdapter(Adapter):
         self._is_mlp = isinstance(model, MLPClassifier | MLPRegressor)
         if not (isinstance(model, BaseSGD) or (self._is_mlp and hasattr(model, "partial_fit"))):
             raise UsageError(
-                f"{type(model).__name__} is not a linear model or an MLP with partial_fit. Use SGDClassifier, "
-                "SGDRegressor, SGDOneClassSVM, Perceptron, MLPClassifier or MLPRegressor (with the solver "
-                "adam or sgd); of a Pipeline, pass the last step."
+                f"{type(model).__name__} is not a linear model or an MLP with partial_fit. "
+                "Use SGDClassifier, SGDRegressor, SGDOneClassSVM, Perceptron, MLPClassifier or MLPRegressor "
+                "(with the solver adam or sgd). Of a Pipeline, pass the last step."
             )
         self._copies: Arrays = {}
         self._joined_labels = ""

@@ -61,7 +61,7 @@ class TorchAdapter(Adapter):
         for name, tensor in travelling.items():
             if tensor.is_floating_point() and tensor.dtype not in _FLOATS:
                 raise UsageError(
-                    f"The model trains {name!r} as {describe(tensor)}. Train it in 16 bits or more, or freeze it."
+                    f"The model trains {name!r} as {describe(tensor)}. Use 16 bits or more, or freeze it."
                 )
         _refuse_shared_memory(travelling)
         self.buffers = [

@@ -37,8 +37,8 @@ def prepare(elements: int, wait: bool = False) -> None:
     """Load the fused kernels in the background, if numba is installed and a state this large gains."""
     if elements < _WORTH_LOADING:
         return
-    if _start(4) and forms[8] is kernels_numpy:
-        del forms[8]  # float64 is rare, so its kernels are loaded when first asked for
+    if _start(4):
+        forms.pop(8, None)  # float64 is rare, so its kernels are loaded when first asked for
     if wait:
         for loader in list(_loaders.values()):
             loader.join()
@@ -58,14 +58,15 @@ def _load(itemsize: int) -> None:
     try:
         with _compiling:
             from .compiler import compile_kernels
-        form = SimpleNamespace()
-        steps = compile_kernels(f"f{itemsize}", form)
+        form, steps = SimpleNamespace(**vars(kernels_numpy)), compile_kernels(f"f{itemsize}")
         # The pause lets a waiting fork take the lock.
         while not _exiting.wait(0.001):
             with _compiling:
-                if next(steps, None) is None:
-                    forms[itemsize] = form
-                    return
+                ready = next(steps, None)
+            if ready is None:
+                return
+            setattr(form, *ready)
+            forms[itemsize] = form
     except Exception as error:
         _log.warning("Using the slower numpy kernels, because numba failed: %s", error)
 

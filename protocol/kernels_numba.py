@@ -13,13 +13,16 @@ import numpy as np
 from .kernels_numpy import BF16, BLOCK, F16_MAX, PATCH_MAX, RAW, SPARSE_BLOCK
 from .scratch import Array
 from .vectors import (
+    as_bits,
     convert,
     halves,
     highest,
     itemsize,
     join,
     load_as,
+    lowest_bit,
     magnitude,
+    prefetch,
     reinterpret,
     sqrt,
     store,
@@ -38,13 +41,17 @@ _inlined: Callable[[Any], Callable[..., Any]] = numba.njit(
 
 @_inlined
 def _load(array: Array, start: int) -> Block:
-    return load_as(array, start, array, BLOCK)
+    block = load_as(array, start, array, BLOCK)
+    prefetch(array, start, block)
+    return block
 
 
 @_inlined
 def _read(kind: int, data: Array, like: Array, start: int) -> Block:
     if kind == RAW:
-        return load_as(data, start * itemsize(like), like, BLOCK)
+        block = load_as(data, start * itemsize(like), like, BLOCK)
+        prefetch(data, start * itemsize(like), block)
+        return block
     if kind < 0:
         half = convert(load_as(data, 2 * start, np.uint16, BLOCK), np.int32)
         if kind == BF16:
@@ -151,7 +158,7 @@ def emit(kind: int, change: Array, data: Array, values: Array) -> None:
     for start in range(0, len(change), BLOCK):
         _write(kind, max(min(_load(change, start), PATCH_MAX), -PATCH_MAX), data, change, start)
         decoded = _read(kind, data, change, start)
-        store(change, start, _load(change, start) - decoded)
+        store(change, start, load_as(change, start, change, BLOCK) - decoded)
         store(values, start, _load(values, start) + decoded)
 
 
@@ -166,7 +173,9 @@ def follow(patch_kind: int, patch: Array, sent_kind: int, sent: Array, base: Arr
 def largest(values: Array) -> Any:
     top = magnitude(load_as(values, 0, values, 32))
     for start in range(32, len(values), 32):
-        top = max(top, magnitude(load_as(values, start, values, 32)))
+        block = load_as(values, start, values, 32)
+        prefetch(values, start, block)
+        top = max(top, magnitude(block))
     return reinterpret(highest(top))
 
 
@@ -174,38 +183,59 @@ def largest(values: Array) -> Any:
 def _count_above(part: Array, bits: int) -> int:
     count = 0
     for start in range(0, len(part), BLOCK):
-        count += tally(magnitude(_load(part, start)) > bits)
+        count += tally(magnitude(load_as(part, start, part, BLOCK)) > bits)
     return count
 
 
-def select(values: Array, keep: int, scales: Array, indices: Array, codes: Array, kept: Array) -> None:
+@_inlined
+def _threshold(part: Array, least: int, most: int) -> int:
+    """The bits of a magnitude that `least` to `most` values reach, or more if there are ties."""
+    threshold = 0
+    for bit in range(8 * itemsize(part) - 2, -1, -1):
+        reaching = _count_above(part, (threshold | 1 << bit) - 1)
+        if reaching >= least:
+            threshold |= 1 << bit
+            if reaching <= most:
+                break
+    return threshold
+
+
+@_inlined
+def _shortlist(part: Array, wanted: int, kept: Array, places: Array) -> int:
+    """Gather the largest values and their places: `wanted` of them, and seldom over twice that."""
+    threshold = _threshold(part, wanted, 2 * wanted)
+    found = 0
+    for start in range(0, len(part), 64):
+        hits = as_bits(magnitude(load_as(part, start, part, 64)) > threshold - 1)
+        while hits and start + lowest_bit(hits) < len(part):
+            places[found] = place = start + lowest_bit(hits)
+            kept[found] = part[place]
+            found += 1
+            hits &= hits - 1
+    return found
+
+
+def select(
+    values: Array, keep: int, scales: Array, indices: Array, codes: Array, kept: Array, places: Array
+) -> None:
     for block in range(len(scales)):
-        part = values[block * SPARSE_BLOCK : (block + 1) * SPARSE_BLOCK]
         first = block * keep
         wanted = min(keep, len(codes) - first)
-        # Find the smallest kept magnitude a bit at a time.
-        threshold = 0
-        for bit in range(8 * itemsize(values) - 2, -1, -1):
-            reaching = _count_above(part, (threshold | 1 << bit) - 1)
-            if reaching >= wanted:
-                threshold |= 1 << bit
-            if reaching == wanted:
-                break
-        ties = wanted - _count_above(part, threshold)
-        found = top = 0
-        for index in range(len(part)):
-            size = reinterpret(abs(part[index]))
-            kept[found] = part[index]
-            indices[first + found] = index
-            found += size > threshold
+        listed = _shortlist(values[block * SPARSE_BLOCK : (block + 1) * SPARSE_BLOCK], wanted, kept, places)
+        threshold = _threshold(kept[:listed], wanted, wanted)
+        ties = wanted - _count_above(kept[:listed], threshold)
+        found, top = 0, reinterpret(abs(kept[0]))
+        for entry in range(listed):
+            size = reinterpret(abs(kept[entry]))
             top = max(top, size)
-            if size == threshold and ties:
-                found += 1
-                ties -= 1
-            if found == wanted:
-                break
-        scale = _scale(highest((magnitude(_load(kept, 0)) & 0) + top))
-        scales[block] = scale
+            # Writing first and then deciding to keep it avoids a branch that cannot be predicted.
+            kept[found], places[found] = kept[entry], places[entry]
+            tied = (size == threshold) & (ties > 0)
+            found += (size > threshold) | tied
+            ties -= tied
+        scales[block] = scale = _scale(top)
+        for entry in range(wanted):
+            indices[first + entry] = places[entry]
         slots = codes[first : first + wanted]
         for start in range(0, wanted, BLOCK):
             store(slots, start, convert(_quantize(_load(kept, start), scale, 127), np.int8))

@@ -168,6 +168,7 @@ def _read_codes(bits: int, data: Array, count: int, out: Array) -> Array:
     return out[:count]
 
 
+@np.errstate(under="ignore")
 def _dequantize(rows: Array, levels: int, scales: Array) -> None:
     # No encoder writes the lowest code. Reading it as its neighbour keeps the scale a true bound.
     rows.clip(-levels, levels, rows)

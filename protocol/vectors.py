@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_AHEAD_BYTES = 1024
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -171,6 +172,17 @@ def tally(typing: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def as_bits(typing: Any, mask: Any) -> Any:
+    """64 lanes of a mask as an integer, the first lane lowest."""
+    return types.int64(mask), lambda _, builder, __, args: builder.bitcast(args[0], _I64)
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    return bits(bits), lambda _, builder, __, args: builder.cttz(args[0], cgutils.false_bit)
+
+
+@intrinsic
 def halves(typing: Any, vector: Any) -> Any:
     half = vector.lanes // 2
     result = types.UniTuple(Vector(vector.dtype, half), 2)
@@ -244,3 +256,18 @@ def store(typing: Any, array: Any, start: Any, value: Any) -> Any:
             cgutils.raw_memcpy(builder, address, stack, inside, 1)
 
     return types.none(array, start, value), lower
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, start: Any, vector: Any) -> Any:
+    """Ask for the memory that a loop loading `vector` at array[start] will reach in a few passes."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        declared = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
+        for line in range(0, context.get_abi_sizeof(args[2].type), 64):
+            builder.call(hint, [builder.gep(address, [_I64(_AHEAD_BYTES + line)]), _I32(0), _I32(3), _I32(1)])
+
+    return types.none(array, types.int64, vector), lower

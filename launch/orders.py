@@ -1,0 +1,164 @@
+"""What the launcher and its agent on a host say to each other: lines of JSON on the agent's stdin and stdout.
+
+Both ends have the same version of syncline. Only `Hello.version` is ever read by another.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+# Starts every line from an agent, which tells it from whatever a login script prints.
+MARK = b"\x1fsyncline "
+MAX_LINE_BYTES = 32 << 20
+PING_SECONDS = 2.0
+# A remote agent that hears nothing for this long ends its processes: the launcher's machine is gone.
+LEASE_SECONDS = 60.0
+# In a `Start`, stands for the agent's own Python.
+PYTHON = b"python"
+
+
+class Piece(Struct):
+    """Part of a file."""
+
+    path: bytes
+    offset: int
+    data: bytes
+    mode: int
+    last: bool
+
+
+class Door(Struct, frozen=True):
+    """A port that answers with a token, and the names by which its host might be reached."""
+
+    port: int
+    token: str
+    names: tuple[str, ...]
+
+
+class Order(Struct, tag=True):
+    pass
+
+
+class Ping(Order):
+    pass
+
+
+class Replace(Order):
+    """End the agent that had this scratch directory, and wait until its processes are gone."""
+
+    scratch: str
+
+
+class Enter(Order):
+    """Work in the first of these directories that exists. Answers its absolute path."""
+
+    directories: list[bytes]
+    create: bool
+
+
+class Locate(Order):
+    """Answers the argv that runs a user's command here."""
+
+    command: list[bytes]
+
+
+class Listen(Order):
+    """Answers a `Door`."""
+
+    port: int
+    strict: bool  # whether no other port will do
+    loopback: bool
+
+
+class Unlisten(Order):
+    pass
+
+
+class Knock(Order):
+    """Answers, for each door, the IP addresses at which it opened."""
+
+    doors: list[Door]
+
+
+class Greet(Order):
+    """Answers the ranks that a running broker has."""
+
+    invite: str
+
+
+class Put(Order):
+    directory: bytes
+    pieces: list[Piece]
+    durable: bool = False
+
+
+class Get(Order):
+    """Answers the next pieces of a stopped broker's directory, and none after the last."""
+
+    directory: bytes
+
+
+class Exists(Order):
+    directory: bytes
+
+
+class Remove(Order):
+    directory: bytes
+
+
+class Start(Order):
+    """Answers a `Death`, when the process has ended."""
+
+    name: str
+    argv: list[bytes]
+    environment: dict[str, bytes]
+    neighbours: int = 1  # processes that share the cores, this one included
+
+
+class Terminate(Order):
+    name: str
+
+
+class Death(Struct, frozen=True):
+    code: int  # negative for a signal
+    last_line: str = ""  # of stderr
+
+
+AnyOrder = (
+    Ping | Replace | Enter | Locate | Listen | Unlisten | Knock | Greet
+    | Put | Get | Exists | Remove | Start | Terminate
+)  # fmt: skip
+
+
+class Call(Struct):
+    id: int
+    order: AnyOrder
+
+
+class Hello(Struct, tag=True):
+    version: str
+    python: str = ""
+    hostname: str = ""
+    scratch: str = ""  # a private directory that lives as long as the agent
+    ssh_client: str = ""  # the two ends of the ssh connection, as the host sees them
+    ssh_server: str = ""
+
+
+class Answer(Struct, tag=True):
+    id: int
+    value: Any = None
+    error: tuple[str, str] | None = None  # class name and text
+
+
+class Output(Struct, tag=True):
+    name: str
+    is_stderr: bool
+    lines: list[bytes]
+
+
+Report = Hello | Answer | Output
+
+
+def encode(message: Struct) -> bytes:
+    return msgspec.json.encode(message) + b"\n"

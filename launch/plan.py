@@ -1,0 +1,35 @@
+"""What the user asked `syncline run` or `syncline check` to do."""
+
+from msgspec import Struct
+
+from .hostfile import Host
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    hosts: list[Host]  # each with its number of workers as slots; the leader's comes first
+    command: list[bytes] = []  # bytes, since arguments and variables need not be UTF-8
+    environment: dict[str, bytes] = {}
+    slurm: bool = False
+    ssh_config: str | None = None
+    copy: bool = False
+    invite: str | None = None  # of a broker that runs already: start only workers
+    directory: str | None = None
+    durable: bool = True
+    restarts: int = 0
+    shards: int | None = None
+    port: int | None = None
+    tunnel: bool = False
+    broker_options: list[str] = []
+
+    def is_local(self, host: Host) -> bool:
+        return host.is_here and not self.slurm
+
+    def shares_files(self, host: Host) -> bool:
+        """Whether a host sees the run directory."""
+        return self.slurm or host.is_here
+
+    @property
+    def is_private(self) -> bool:
+        """Whether nobody beyond this machine needs the broker."""
+        alone = len(self.hosts) == 1 and self.is_local(self.hosts[0])
+        return alone and self.port is None and self.hosts[0].address is None

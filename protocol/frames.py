@@ -1,0 +1,75 @@
+"""Messages to and from bytes. One message is one msgpack frame."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from . import layout
+from .errors import ProtocolError
+from .layout import Array
+from .messages import Message, Patch, Piece, Upload
+
+Frame = bytes | memoryview
+
+DIGEST_BYTES = 8
+NO_DATA = memoryview(b"")
+_DATA_BYTES = 1 << 20
+_CHUNKS_OF_WORK = 4  # per frame, so that even a small encoding starts to travel early
+_PIECES = 2048
+
+encode = msgspec.msgpack.Encoder().encode
+_decoder = msgspec.msgpack.Decoder(Message)
+
+
+def decode(frame: Frame) -> Message:
+    """Parse and type-check a frame. Its `data` is a view of the frame, not a copy."""
+    try:
+        message: Message = _decoder.decode(frame)
+    except (ValueError, msgspec.MsgspecError, RecursionError, MemoryError, OverflowError) as error:
+        raise ProtocolError(f"Received a frame that is not a syncline message: {str(error)[:200]!r}.") from None
+    return message
+
+
+def reserve(message: Upload | Patch) -> tuple[Frame, Array]:
+    """Encode a message whose data is still to be written, so that kernels fill the frame in place."""
+    size = sum(piece.size for piece in message.pieces)
+    # Data is the last field: swap its empty bin 8 for a bin 32 of the real size.
+    head = encode(message)[:-2] + b"\xc6" + size.to_bytes(4, "big")
+    frame = np.empty(len(head) + size, np.uint8)
+    view = frame.data
+    view[: len(head)] = head
+    return view, frame[len(head) :]
+
+
+def split(pieces: Iterable[Piece], data: Array | memoryview) -> Iterator[tuple[Piece, Array]]:
+    """Pair each piece with its bytes."""
+    whole, offset = np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data, 0
+    for piece in pieces:
+        yield piece, whole[offset : offset + piece.size]
+        offset += piece.size
+
+
+def batches(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    """Group pieces into frames."""
+    groups: list[list[Piece]] = []
+    size = work = 0
+    for piece in pieces:
+        size += piece.size
+        work += piece.stop - piece.start
+        full = size > _DATA_BYTES or work > _CHUNKS_OF_WORK * layout.CHUNK_ELEMENTS
+        if not groups or full or len(groups[-1]) == _PIECES:
+            groups.append([])
+            size, work = piece.size, piece.stop - piece.start
+        groups[-1].append(piece)
+    return groups
+
+
+def elements_in(pieces: Iterable[Piece]) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def digest(values: Any) -> bytes:
+    return xxhash.xxh3_64_digest(values)

@@ -1,0 +1,358 @@
+"""Every message, and the log entries that also go into the journal. docs/protocol.md has the flow."""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from .layout import Count, TensorSpec
+from .status import Status
+
+PROTOCOL = 1
+NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
+
+Version = Annotated[int, Meta(ge=NO_VERSION, le=2**63 - 1)]
+Label = Annotated[str, Meta(max_length=200)]
+Seconds = Annotated[dict[Label, float], Meta(max_length=16)]
+Role = Literal["worker", "observer", "publisher"]
+
+
+class Tagged(Struct, tag=True, omit_defaults=True):
+    """Encoded as a map whose "type" is the class name. Unknown keys are ignored."""
+
+
+# Links
+
+
+class Hello(Tagged):
+    protocol: int
+    link: Literal["control", "data", "shard"] = "control"
+    client: Count = 0
+    attempt: Count = 0  # tells a new connection from a delayed old one
+    name: Label = ""
+    rank: Count = 0
+    host: Label = ""
+    pid: Count = 0
+    run: Label = ""
+    # A shard's identity, and how far its log goes:
+    store: Label = ""
+    cluster: Count = 0
+    index: Count = 0
+    epoch: Count = 0
+    address: Label = ""
+    durable: bool = False
+
+
+class Welcome(Tagged):
+    liveness: Annotated[float, Meta(gt=0)]
+    frame_bytes: Count
+    cluster: Count = 0
+    durable: bool = False
+    shards: list[str | None] = []  # "" is the leader itself; None has not been seen yet
+    announce: str = ""
+    stopping: bool = False
+
+
+class Ping(Tagged):
+    sent: Count  # bytes before this ping: a receiver that counted otherwise drops the link
+    received: Count
+    credit: Count  # the peer may send until its own count reaches this
+
+
+class Bye(Tagged):
+    text: str = ""
+    error: str = ""  # the name of an error class, if dialling again cannot help
+
+
+# States
+
+
+class Choice(Struct, frozen=True):
+    name: Label
+    settings: Annotated[dict[Label, float], Meta(max_length=16)] = {}
+
+
+class Options(Struct, frozen=True):
+    rule: Choice | UnsetType = UNSET
+    codec: Choice | UnsetType = UNSET
+    mode: Label | UnsetType = UNSET
+    workers: int | UnsetType = UNSET
+    grace: float | UnsetType = UNSET
+    staleness: int | UnsetType | None = UNSET
+
+
+class Definition(Struct):
+    """What the first `init` fixes."""
+
+    tensors: list[TensorSpec]
+    options: Options  # in an Open, the defaults for what `Open.options` omits
+    digest: int = 0  # of the first values, so that a worker with the same ones downloads nothing
+    frozen: dict[str, str] | None = None
+    aliases: dict[str, str] = {}
+
+
+class Request(Tagged):
+    request: Count
+
+
+class Open(Request):
+    name: str
+    sender: Count
+    role: Role
+    options: Options = Options()
+    definition: Definition | None = None
+    wait: bool = True
+
+
+class Resume(Tagged):
+    """Opens again, on a new connection, what an Open opened."""
+
+    state: Count
+    sender: Count
+    role: Role
+    version: Version  # the newest that this worker has seen
+
+
+class Close(Request):
+    sender: Count
+
+
+class Finish(Request):
+    sender: Count
+    peers: Count  # how many workers to wait for; 0 waits for nobody
+
+
+class Look(Request):
+    """Asks for the versions of one state, or of all whose names have a prefix."""
+
+    name: str
+    prefix: bool = False
+
+
+class AskStatus(Request):
+    pass
+
+
+class Stop(Request):
+    pass
+
+
+class Done(Request):
+    error: str = ""
+    text: str = ""
+
+
+class Opened(Request):
+    state: Count
+    definition: Definition
+    version: Version
+    weight: float
+
+
+class Versions(Request):
+    versions: dict[str, Version]
+    ended: bool = False
+
+
+class StatusReply(Request):
+    status: Status
+
+
+class Lost(Tagged):
+    sender: Count
+    text: str
+
+
+class Waiting(Tagged):
+    text: str
+
+
+class Report(Tagged):
+    timers: Seconds
+    bytes_sent: Count
+    bytes_received: Count
+    index: Count = 0  # from a shard: the log is safe with it up to here
+
+
+class Announce(Tagged):
+    state: Count
+    version: Version
+    workers: Count
+
+
+# Deltas and patches
+
+
+class Form(IntEnum):
+    DELTA = 0  # a chunk's change: through the codec for parameters, else exact
+    VALUE = 1  # a chunk's values, lossless
+    ROWS = 2  # `rows` int64 indices, then elements start to stop of those rows laid end to end
+
+
+class Piece(Struct, array_like=True, gc=False):
+    tensor: Count
+    start: Count
+    stop: Count
+    form: Form
+    size: Count  # its bytes of the message's data; pieces follow one another
+    rows: Count = 0
+
+
+class Upload(Tagged):
+    state: Count
+    sender: Count
+    seq: Count
+    part: Count
+    parts: Count
+    replace: bool
+    pieces: list[Piece]
+    data: memoryview
+
+
+class Patch(Tagged):
+    state: Count
+    version: Version
+    part: Count
+    last: bool
+    pieces: list[Piece]
+    data: memoryview
+
+
+class Fetch(Request):
+    sender: Count
+    have: Version
+    rows: dict[Count, bytes] | None = None  # tensor -> sorted int64 indices
+
+
+class Push(Tagged):
+    sender: Count
+    seq: Count
+    weight: float
+    owners: Annotated[list[Count], Meta(max_length=1024)]  # the shards that were sent parts
+    replace: bool = False
+    loss: float | None = None
+    fetch: Fetch | None = None  # served once the delta is committed
+    computed_at: Version = NO_VERSION  # if set, the delta is dropped when this is long ago
+
+
+class Skip(Tagged):
+    """A worker refused its own delta, so the round need not wait for it."""
+
+    sender: Count
+
+
+class Receipt(Tagged):
+    sender: Count
+    seq: Count
+    version: Version = NO_VERSION
+    error: str = ""  # an error class, STALE or EXPIRED
+    text: str = ""
+
+
+STALE = "stale"  # computed too many versions ago
+EXPIRED = "expired"  # given up while its sender was away; it may be sent again under the next seq
+
+
+class Begin(Request):
+    """Patches for versions `first` to `version` follow. A lossless state counts as one patch."""
+
+    state: Count
+    first: Version
+    version: Version
+    weight: float
+
+
+# The log
+
+
+class Found(Tagged):
+    cluster: Count
+    shards: Count
+    store: str
+
+
+class Enrol(Tagged):
+    store: str
+
+
+class Create(Tagged):
+    state: Count
+    name: str
+    definition: Definition
+
+
+class Join(Tagged):
+    state: Count
+    sender: Count
+    name: str | None  # None for a publisher, which needs receipts but is no member
+    run: str
+    seat: str  # the same for a worker that its launcher restarts
+
+
+class Leave(Tagged):
+    state: Count
+    sender: Count
+
+
+class Counted(Struct, array_like=True):
+    sender: Count
+    seq: Count
+    share: float
+    owners: list[Count]
+
+
+class Commit(Tagged):
+    state: Count
+    version: Version
+    weight: float
+    replace: bool
+    deltas: list[Counted]
+
+
+class Drop(Tagged):
+    state: Count
+    receipt: Receipt
+
+
+Entry = Found | Enrol | Create | Join | Leave | Commit | Drop
+
+
+class Logged(Tagged):
+    index: Count
+    epoch: Count  # random for each start of the leader, so that histories that forked can be told apart
+    entry: Entry
+
+
+# Between the leader and its shards
+
+
+class Serve(Struct):
+    client: Count
+    state: Count
+    fetch: Fetch
+
+
+class Order(Tagged):
+    """Apply an entry, then serve fetches: every shard serves them at the same point of the log."""
+
+    logged: Logged | None = None
+    serves: list[Serve] = []
+    stop: bool = False
+
+
+class Staged(Tagged):
+    state: Count
+    sender: Count
+    seq: Count
+    replace: bool
+    error: str = ""
+    text: str = ""
+
+
+Message = (
+    Hello | Welcome | Ping | Bye
+    | Open | Resume | Close | Finish | Look | AskStatus | Stop
+    | Done | Opened | Versions | StatusReply | Lost | Waiting | Report | Announce
+    | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
+    | Logged | Order | Staged
+)  # fmt: skip

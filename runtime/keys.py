@@ -1,0 +1,144 @@
+"""Addresses, key files and invites."""
+
+import base64
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import zmq
+from zmq.utils import z85
+
+from ..protocol.errors import UsageError
+
+_INVITE = "syncline://"
+_TCP = re.compile(r"(?:tcp://)?(\*|\[[0-9a-f:.]+(?:%[\w.-]+)?\]|\w[\w.-]*):(\d{1,5})/?", re.I | re.A)
+_FILE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What a worker needs: the broker's public key and its own secret one, in Z85."""
+
+    broker_public: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str
+    credentials: Credentials | None = None
+
+
+def public_key(secret: str) -> str:
+    return zmq.curve_public(secret.encode()).decode()
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A broker's secret key, and the one that it admits. Shards share one set."""
+
+    broker_secret: str = field(repr=False)
+    worker_secret: str = field(repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(zmq.curve_keypair()[1].decode(), zmq.curve_keypair()[1].decode())
+
+    @classmethod
+    def from_text(cls, text: str, source: str = "The key") -> Self:
+        try:
+            keys = msgspec.json.decode(text, type=cls)
+            public_key(keys.broker_secret), public_key(keys.worker_secret)
+        except (ValueError, msgspec.MsgspecError, zmq.ZMQError):
+            raise UsageError(
+                f"{source} is not a syncline key file. `syncline broker --key FILE` makes one if FILE is missing."
+            ) from None
+        return keys
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], create: bool = False) -> Self:
+        if create and not os.path.exists(path):
+            cls.generate().save(path)
+        return cls.from_text(_read(path), str(path))
+
+    def to_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a private file, whole. An existing one stays: shards may race to make it."""
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=Path(path).parent) as file:
+                file.write(self.to_text() + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+                os.link(file.name, path)
+        except FileExistsError:
+            pass
+        except OSError as error:
+            raise UsageError(f"Cannot write the key file {path}: {error.strerror}.") from None
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(public_key(self.broker_secret), self.worker_secret)
+
+    def invite(self, address: str) -> str:
+        token = z85.decode((public_key(self.broker_secret) + self.worker_secret).encode())
+        place = normal_address(address).removeprefix("tcp://")
+        return f"{_INVITE}{base64.urlsafe_b64encode(token).decode().rstrip('=')}@{place}"
+
+
+def _read(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read(_FILE_BYTES).strip()
+    except OSError as error:
+        # What was given in place of a path may be a key, so only what looks like a path is repeated.
+        name = "the key file" if str(path).startswith(("{", _INVITE)) else path
+        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def normal_address(text: str) -> str:
+    if text.startswith("ipc://") and len(text) > len("ipc://"):
+        return text
+    match = _TCP.fullmatch(text)
+    if not match or int(match[2]) > 65535:
+        shown = "That" if "@" in text or len(text) > 60 else repr(text)  # a mangled invite holds a key
+        raise UsageError(f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file.")
+    return f"tcp://{match[1]}:{int(match[2])}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of a normal tcp:// address."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _parse_invite(text: str) -> Target:
+    token, _, place = "".join(text.split())[len(_INVITE) :].partition("@")  # mail wraps long lines
+    if not re.fullmatch(r"[\w-]{86}", token, re.A) or not place:
+        raise UsageError("The invite is incomplete. Copy the whole line that `syncline invite` prints.")
+    keys = z85.encode(base64.urlsafe_b64decode(token + "==")).decode()
+    return Target(normal_address(place), Credentials(keys[:40], keys[40:]))
+
+
+def parse_target(text: str | os.PathLike[str], key: str | os.PathLike[str] | Keys | None = None) -> Target:
+    """Read an address, an invite or a file that holds either. `key` is a key file or an invite's file."""
+    text = os.fspath(text).strip()
+    if "://" not in text and os.path.isfile(text):
+        text = _read(text)
+    target = _parse_invite(text) if text.lower().startswith(_INVITE) else Target(normal_address(text))
+    if not key or target.credentials:
+        return target
+    if isinstance(key, Keys):
+        return Target(target.address, key.credentials)
+    content = _read(key)
+    if content.lower().startswith(_INVITE):
+        return Target(target.address, _parse_invite(content).credentials)
+    return Target(target.address, Keys.from_text(content, str(key)).credentials)

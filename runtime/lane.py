@@ -1,0 +1,76 @@
+"""Ordering for the array work of one state, so that it needs no locks."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from .host import Host
+
+T = TypeVar("T")
+
+INLINE_ELEMENTS = 32_768  # less work than this is quicker than a hand-over to another thread
+
+
+@dataclass(slots=True)
+class _Job:
+    step: Hashable
+    work: Callable[[], Any]
+    elements: int
+    done: Callable[[Any], None] | None
+    finished: bool = False
+    result: Any = None
+
+
+class Lane:
+    """Neighbouring jobs of one step run in parallel; steps, and all callbacks, run in order.
+
+    A step of None is one that no other job shares. With no host, everything runs inline.
+    """
+
+    def __init__(self, host: Host | None) -> None:
+        self.host = host
+        self._waiting: deque[_Job] = deque()
+        self._running: deque[_Job] = deque()
+        self._advancing = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting and not self._running
+
+    def add(
+        self, step: Hashable, work: Callable[[], T], elements: int, done: Callable[[T], None] | None = None
+    ) -> None:
+        self._waiting.append(_Job(step, work, elements, done))
+        self._advance()
+
+    def then(self, callback: Callable[[], None]) -> None:
+        """Call back on the core's thread once all earlier jobs are done."""
+        self.add(None, lambda: None, 0, lambda _: callback())
+
+    def _finish(self, job: _Job, result: Any) -> None:
+        job.finished, job.result = True, result
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._advancing:
+            return
+        self._advancing = True
+        waiting, running = self._waiting, self._running
+        try:
+            while True:
+                if running and running[0].finished:
+                    job = running.popleft()
+                    if job.done:
+                        job.done(job.result)
+                elif waiting and (not running or running[0].step == waiting[0].step is not None):
+                    running.append(job := waiting.popleft())
+                    if self.host and job.elements > INLINE_ELEMENTS:
+                        self.host.run(job.work, partial(self._finish, job))
+                    else:
+                        job.finished, job.result = True, job.work()
+                else:
+                    return
+        finally:
+            self._advancing = False

@@ -1,0 +1,41 @@
+"""The threads that run kernels."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+_MOST_THREADS = 8  # kernels are bound by memory, so more do not help
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    """Each thread takes the next job when it is free. A thread starts only when a job would wait."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._most = threads or min(usable_cores(), _MOST_THREADS)
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, job: Callable[[], None]) -> None:
+        if len(self._threads) < self._most and not (self._threads and self._jobs.empty()):
+            # Daemons, unlike an executor's threads, still serve a script that syncs while it exits.
+            self._threads.append(threading.Thread(target=self._work, name="syncline-pool", daemon=True))
+            self._threads[-1].start()
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        """Finish the jobs that were submitted."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._threads.clear()
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # an idle thread must not keep the last job's arrays alive
