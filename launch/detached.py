@@ -28,7 +28,10 @@ def detach(plan: Plan) -> int:
         raise
     if not directory:
         return launcher.wait() or 1
-    print(f"syncline: Detached as process {launcher.pid}. See `syncline status`, `logs` and `stop`.", file=sys.stderr)
+    print(
+        f"syncline: Detached as process {launcher.pid}. See `syncline status`, `logs` and `stop`.",
+        file=sys.stderr,
+    )
     print(printable(os.fsdecode(directory)))
     return 0
 

@@ -93,7 +93,9 @@ class Launcher:
     async def _conduct(self) -> Ending:
         plan, survey = self._plan, self._survey
         if self._record.shards and (plan.invite or not plan.durable):
-            raise UsageError(f"{self.run.path} holds states, which this run would not use. Give another --dir.")
+            raise UsageError(
+                f"{self.run.path} holds states, which this run would not use. Give another --dir."
+            )
         await survey.take()
         raise_problems(survey.sites)
         for note in survey.notes:
@@ -183,7 +185,10 @@ class Launcher:
             argv.append(f"--shards={len(self._survey.seats)}")
         else:
             argv = [word for word in argv if not word.startswith("--metrics")]
-            argv += [f"--leader={self._survey.routes[seat.site]}", f"--advertise={seat.advertise or seat.bind}"]
+            argv += [
+                f"--leader={self._survey.routes[seat.site]}",
+                f"--advertise={seat.advertise or seat.bind}",
+            ]
         if shelf:
             argv.append(f"--dir={path_of(self.run, shelf)}")
         if not self._plan.is_private:
@@ -218,8 +223,14 @@ class Launcher:
         supervision, again = self._supervision, True
         while again:
             await self._until(
-                lambda: supervision.is_stopping
-                or (site in self._ready and site.link.is_open and (not process.is_worker or self._all_serve()))
+                lambda: (
+                    supervision.is_stopping
+                    or (
+                        site in self._ready
+                        and site.link.is_open
+                        and (not process.is_worker or self._all_serve())
+                    )
+                )
             )
             if supervision.is_stopping:
                 supervision.lost(process, time.monotonic())

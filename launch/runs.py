@@ -86,7 +86,9 @@ class Run:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.02)
         self.unlock()
-        raise UsageError(f"The run in {self.path} is going on. End it with `syncline stop --dir {self.path}`.")
+        raise UsageError(
+            f"The run in {self.path} is going on. End it with `syncline stop --dir {self.path}`."
+        )
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -135,6 +137,17 @@ def find_run(directory: Path | None) -> Path | None:
     """The directory if its run is live; given none, that of the newest live run started from here."""
     runs = newest_first() if directory is None else [Run(directory)]
     return next((run.path for run in runs if run.is_live()), None)
+
+
+def choose_run(directory: Path | None) -> Run:
+    """The run in the directory; given none, the newest started from here, a live one first."""
+    if directory is not None:
+        if not Run(directory).exists():
+            raise UsageError(f"{directory} holds no run. Give --dir a directory of `syncline run`.")
+        return Run(directory)
+    if not (runs := newest_first()):
+        raise UsageError("No run was started from here. Give --dir with a run's directory.")
+    return next(filter(Run.is_live, runs), runs[0])
 
 
 def find_broker(directory: Path | None) -> str | None:

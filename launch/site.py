@@ -53,13 +53,13 @@ class Site:
     async def enter(self, run_id: str, files: list[Path] | None) -> None:
         """Go to the working directory, copy `files` into it, and find the script."""
         here = Path.cwd()
-        copying = files is not None and self.over_ssh
+        copying = files is not None and self.over_ssh and bool(self.host.slots)
         if self.host.directory:
             directories = [self.host.directory]
         elif copying:
             directories = [f"~/.syncline/{here.name}-{run_id}"]
         else:
-            directories = ssh.here_and_at_home(str(here))
+            directories = ssh.here_and_at_home(str(here)) + ([] if self.host.slots else ["~"])
         order = orders.Enter(list(map(os.fsencode, directories)), create=copying)
         self.directory = await self.link.ask(order, bytes)
         if files and copying:

@@ -64,14 +64,18 @@ async def real_name(host: Host, config: str | None) -> str:
     process = await asyncio.create_subprocess_exec(
         *_ssh(host, config, "-G"), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.DEVNULL
     )
-    settings = dict(line.partition(" ")[::2] for line in os.fsdecode((await process.communicate())[0]).split("\n"))
+    settings = dict(
+        line.partition(" ")[::2] for line in os.fsdecode((await process.communicate())[0]).split("\n")
+    )
     return settings.get("hostname", host.machine)
 
 
 class Tunnel:
     """A loopback port at one end of an ssh connection that leads to one at the other. It mends itself."""
 
-    def __init__(self, host: Host, config: str | None, *, from_host: bool, entrance: int, target: int) -> None:
+    def __init__(
+        self, host: Host, config: str | None, *, from_host: bool, entrance: int, target: int
+    ) -> None:
         forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
         # cat ends with its stdin, so the tunnel cannot outlive the launcher.
         self._argv = [*_ssh(host, config, "-oExitOnForwardFailure=yes", *forward), "exec cat"]

@@ -111,12 +111,16 @@ class Supervision:
             return Ending(1, "Lost every worker's host.")
         if self._stopped_at is not None:
             overdue = now - self._stopped_at >= STOP_PATIENCE_SECONDS
-            reason = f"Stopped. Ended the workers that were still running {STOP_PATIENCE_SECONDS:.0f} s later."
+            reason = (
+                f"Stopped. Ended the workers that were still running {STOP_PATIENCE_SECONDS:.0f} s later."
+            )
             return Ending(0, reason) if overdue else None
         for process in self._processes:
             is_needed = not process.is_worker or Phase.RUNNING not in phases
             if is_needed and process.phase is Phase.AWAY and now - process.since >= HOST_PATIENCE_SECONDS:
-                return Ending(1, f"Gave up on {process.label} after {HOST_PATIENCE_SECONDS / 60:.0f} minutes.")
+                return Ending(
+                    1, f"Gave up on {process.label} after {HOST_PATIENCE_SECONDS / 60:.0f} minutes."
+                )
         return None
 
     def _broker_is_away(self) -> bool:

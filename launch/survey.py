@@ -142,7 +142,9 @@ class Survey:
         places = self._place([site for site in owners if site in addresses or site is self.leader])
         for index, site in enumerate(places[1:], 1):
             if site not in addresses:
-                raise UnreachableError("hosts reach it by different addresses, so it can hold only one shard.")
+                raise UnreachableError(
+                    "hosts reach it by different addresses, so it can hold only one shard."
+                )
             earlier = places[:index].count(site)
             port = (await self._listen(site, earlier) if earlier else self._doors[site]).port
             self.seats.append(Seat(site, f"tcp://0.0.0.0:{port}", f"tcp://{addresses[site]}:{port}"))
@@ -156,14 +158,20 @@ class Survey:
             elif site:
                 tried = ", ".join(door.names)
                 remedy = "Open that port (--port fixes it), or correct the address with --advertise"
-                text = f"cannot reach the broker on {self.leader.name} at port {door.port} of {tried}. {remedy}"
-                site.problems.append(UnreachableError(text + ("." if self._plan.slurm else ", or add --tunnel.")))
+                text = (
+                    f"cannot reach the broker on {self.leader.name} at port {door.port} of {tried}. {remedy}"
+                )
+                site.problems.append(
+                    UnreachableError(text + ("." if self._plan.slurm else ", or add --tunnel."))
+                )
         if None not in self.routes and self.leader.over_ssh:
             with suppress(Error):
                 await self._tunnel_here(door)
         if None not in self.routes:
             self.routes[None] = self.routes.get(self.leader, "")
-            self.notes.append("This machine does not reach the broker, so status and stop must run on a host.")
+            self.notes.append(
+                "This machine does not reach the broker, so status and stop must run on a host."
+            )
         elif len(self.sites) == 1 and self.leader.is_local and common == LOOPBACK:
             self.notes.append("Found no address for this machine. For invites to work, give --advertise.")
 
@@ -198,7 +206,9 @@ class Survey:
         self.routes[site] = f"tcp://{LOOPBACK}:{port}"
 
     async def _dig(self, site: Site, *, from_host: bool, entrance: int, target: int) -> None:
-        tunnel = ssh.Tunnel(site.host, self._plan.ssh_config, from_host=from_host, entrance=entrance, target=target)
+        tunnel = ssh.Tunnel(
+            site.host, self._plan.ssh_config, from_host=from_host, entrance=entrance, target=target
+        )
         self._tunnels.append(tunnel)
         await tunnel.open()
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import queue
+import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +24,21 @@ def worker_name(rank: int) -> str:
 
 def log_file(logs: Path, name: str) -> Path:
     return logs / f"{name.replace(' ', '-')}.log"
+
+
+def replay(path: Path, may_grow: Callable[[], bool]) -> bool:
+    """Copy a log to stdout for as long as it may grow. Returns whether it exists."""
+    offset = 0
+    while True:
+        is_last = not may_grow()  # asked before reading, so that the last lines are not missed
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(offset)
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            offset = file.tell()
+        sys.stdout.buffer.flush()
+        if is_last:
+            return path.exists()
+        time.sleep(0.2)
 
 
 class Transcript:
