@@ -21,7 +21,7 @@ _GUARD = "trap '' TERM INT HUP; echo; read line; kill -TERM 0; sleep 5; kill -KI
 
 
 class Lines:
-    """Cuts a stream into lines. Of a line that is redrawn, as by a progress bar, one form is kept at a time."""
+    """Cuts a stream into lines. Of a line that a progress bar redraws, one form is kept now and then."""
 
     def __init__(self, now: float) -> None:
         self._rest = b""

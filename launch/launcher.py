@@ -46,7 +46,6 @@ class Launcher:
         self._brokers: dict[str, tuple[Site, asyncio.Task[None]]] = {}
         self._accident: BaseException | None = None
         self._signal: signal.Signals | None = None
-        self._finishing = False
 
     def launch(self) -> int:
         """Returns the run's exit code, once nothing of it is left."""
@@ -129,7 +128,7 @@ class Launcher:
         assert ending
         if ending.code == 0 and self._brokers:
             await self._finish_brokers()
-        return ending
+        return self._ending() or ending
 
     async def _open_record(self) -> list[Shelf | None]:
         plan, record, where = self._plan, self._record, _shown(self.run.path)
@@ -241,7 +240,7 @@ class Launcher:
             except HostLostError:
                 again = supervision.lost(process, time.monotonic())
             else:
-                again = not self._finishing and supervision.died(process, death, time.monotonic())
+                again = supervision.died(process, death, time.monotonic())
                 if again:
                     self._say(f"{describe(process, death)}. Restarting it.")
             self._changed.set()
@@ -284,7 +283,7 @@ class Launcher:
                     self._say(f"Waiting for the workers that are still connected ({len(ranks)}).")
                 announced = True
                 await asyncio.sleep(0.5)
-        self._finishing = True
+        self._supervision.dismiss_brokers()
         waiting = []
         for name, (site, task) in self._brokers.items():
             with suppress(HostLostError):

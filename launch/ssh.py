@@ -47,7 +47,8 @@ def explain(host: Host, stderr: str) -> str:
     """Why an agent did not start. A banner may come before the line that matters."""
     line = last_line(stderr)
     if _NO_PYTHON in line:
-        return f"there is no {host.python or 'python3 on the PATH that ssh gives'}. Install it, or {_OWN_PYTHON}."
+        missing = host.python or "python3 on the PATH that ssh gives"
+        return f"there is no {missing}. Install it, or {_OWN_PYTHON}."
     if "Unknown option: -P" in stderr:
         return f"{host.python or 'python3'} is older than Python 3.11. Install a newer one, or {_OWN_PYTHON}."
     if "No module named 'syncline" in line or "No module named syncline" in line:

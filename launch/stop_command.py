@@ -5,7 +5,7 @@ import logging
 from ..protocol.errors import Error
 from .target import TIMEOUT, BrokerOption, KeyOption, RunOption, TimeoutOption, locate, named_broker
 
-RUN_END_SECONDS = 60
+RUN_END_SECONDS = 80  # the launcher ends workers that linger for a minute
 
 
 def stop(

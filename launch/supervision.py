@@ -54,6 +54,7 @@ class Supervision:
         self._workers = [process for process in processes if process.is_worker]
         self._failure: Ending | None = None
         self._stopped_at: float | None = None
+        self._brokers_dismissed = False
 
     @property
     def is_stopping(self) -> bool:
@@ -67,9 +68,13 @@ class Supervision:
         if self._stopped_at is None:
             self._stopped_at = now
 
+    def dismiss_brokers(self) -> None:
+        """The workers are done, and the brokers are about to be told to end."""
+        self._brokers_dismissed = True
+
     def died(self, process: Process, death: Death, now: float) -> bool:
         """Returns whether to restart it."""
-        if self.is_stopping if not process.is_worker else death.code == 0:
+        if death.code == 0 if process.is_worker else self.is_stopping or self._brokers_dismissed:
             process.phase = Phase.DONE
             if death.code and not process.is_worker:
                 self._fail(Ending(exit_code(death), f"While stopping, {describe(process, death)}."))
