@@ -84,7 +84,9 @@ class BrokerCore:
         self._peers: dict[Hashable, Peer] = {}
         self._by_identity: dict[tuple[str, int | str], Peer] = {}
         self._starved: set[Peer] = set()
-        self._greeting = Welcome(config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce)
+        self._greeting = Welcome(
+            config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce
+        )
         self._beats = self._dials = self._safe_index = 0
         self.checkpointer = Checkpointer(shard, tail, disk) if disk else None
         self.leader: Leader | None = None
@@ -93,7 +95,13 @@ class BrokerCore:
         if config.leader is None:
             log = Log(shard, tail, disk, host.random_id())
             self.leader = Leader(
-                host, log, self._greeting, config.limits, self._announce, self.status, partial(host.stopped, None)
+                host,
+                log,
+                self._greeting,
+                config.limits,
+                self._announce,
+                self.status,
+                partial(host.stopped, None),
             )
             shard.start(host, disk, host.spill, config.limits, partial(self.leader.staged, 0))
             if not log.ledger.index:
@@ -108,7 +116,11 @@ class BrokerCore:
     def _check_role(self) -> None:
         ledger, leads = self.shard.ledger, self._config.leader is None
         if ledger.index and leads != (self.shard.index == 0):
-            advice = "a further shard's: start it with --leader" if leads else "the leader's: start it without --leader"
+            advice = (
+                "a further shard's: start it with --leader"
+                if leads
+                else "the leader's: start it without --leader"
+            )
             raise UsageError(f"This directory is {advice}.")
         if ledger.index and leads and ledger.shards != self._config.shards:
             raise UsageError(
@@ -120,7 +132,9 @@ class BrokerCore:
         if self.leader is None:
             raise UsageError(f"This broker is a shard. Ask its leader, at {self._config.leader}.")
         now = self._host.now()
-        return status_of(self.leader, self._report(), self._config.address, bool(self._disk), now - self._started, now)
+        return status_of(
+            self.leader, self._report(), self._config.address, bool(self._disk), now - self._started, now
+        )
 
     def _report(self) -> Report:
         return Report(self._timers.seconds, self._traffic.sent, self._traffic.received, self._safe_index)

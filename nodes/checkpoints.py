@@ -51,7 +51,9 @@ def recover(store: Store, timers: Timers) -> tuple[Shard, deque[Logged]]:
                 if shard.ledger.shards > 1 and shard.index == 0:
                     tail.append(message)
     except (ProtocolError, msgspec.MsgspecError) as error:
-        raise StorageError(f"{store.directory} holds a history that this syncline cannot follow: {error}") from None
+        raise StorageError(
+            f"{store.directory} holds a history that this syncline cannot follow: {error}"
+        ) from None
     return shard, tail
 
 

@@ -95,7 +95,11 @@ class Leader:
     def add_shard(self, peer: Peer) -> None:
         index, missing = self.log.admit(peer.hello)
         follower = self.log.followers[index]
-        moved, follower.peer, follower.address = follower.address != peer.hello.address, peer, peer.hello.address
+        moved, follower.peer, follower.address = (
+            follower.address != peer.hello.address,
+            peer,
+            peer.hello.address,
+        )
         peer.channel.send(self._greeting)
         for logged in missing:
             peer.channel.send(m.Order(logged))
@@ -190,7 +194,10 @@ class Leader:
         except Error as error:
             return self._reply(client.peer, m.Done(request.request, type(error).__name__, str(error)))
         record = state.record
-        self._reply(client.peer, m.Opened(request.request, state.key, record.definition, record.version, record.weight))
+        self._reply(
+            client.peer,
+            m.Opened(request.request, state.key, record.definition, record.version, record.weight),
+        )
 
     def _find_or_create(self, client: Client, request: m.Open) -> LedState | None:
         """None while the state is still to be made by somebody else."""
@@ -280,7 +287,9 @@ class Leader:
         for state in self.states.values():
             state.beat()
         self._parked = {
-            name: live for name, opens in self._parked.items() if (live := [o for o in opens if not o[0].peer.gone])
+            name: live
+            for name, opens in self._parked.items()
+            if (live := [o for o in opens if not o[0].peer.gone])
         }
         if self.stop_deadline is not None:
             now = self._host.now()
@@ -297,7 +306,7 @@ def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:
 
 
 def _check_fetch(layout: Layout, fetch: m.Fetch | None) -> None:
-    for index, packed in (fetch and fetch.rows or {}).items():
+    for index, packed in ((fetch and fetch.rows) or {}).items():
         if index >= len(layout.tensors) or not layout.tensors[index].shape or len(packed) % INDEX.itemsize:
             raise ProtocolError("A fetch named rows of no table.")
         rows = np.frombuffer(packed, INDEX)

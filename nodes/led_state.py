@@ -68,7 +68,9 @@ class _Offer:
 
 
 class LedState:
-    def __init__(self, key: int, log: Log, host: Host, liveness: float, changed: Callable[[int], None]) -> None:
+    def __init__(
+        self, key: int, log: Log, host: Host, liveness: float, changed: Callable[[int], None]
+    ) -> None:
         self.key, self._log, self._host, self._liveness, self._changed = key, log, host, liveness, changed
         self.record = log.ledger.states[key]
         self.settings = resolve(self.record.definition.options)
@@ -105,7 +107,9 @@ class LedState:
                     self._leave(left_over)
             # A restarted worker takes its old seat again; a second worker of one process needs its own.
             seat = f"{hello.run}/{hello.rank}"
-            if not hello.run or any(other.seat == seat for other in self.senders.values() if other.peer.hello.pid == hello.pid):
+            if not hello.run or any(
+                other.seat == seat for other in self.senders.values() if other.peer.hello.pid == hello.pid
+            ):
                 seat = str(sender.id)
             sender.seat = seat
             self._log.append(Join(self.key, sender.id, hello.name, hello.run, seat))
@@ -314,7 +318,11 @@ class LedState:
         if long := [sender for sender, since in waits.items() if now - since >= _EXPLAIN_SECONDS]:
             self._explained, blocker = now, self.blocker()
             names = sorted(self.record.members.values())
-            others = f"waiting for {listed(names)} to finish" if names else "waiting for workers that have not started"
+            others = (
+                f"waiting for {listed(names)} to finish"
+                if names
+                else "waiting for workers that have not started"
+            )
             for sender in long:
                 if text := others if sender in self._finishing else blocker:
                     self._tell(sender, Waiting(f"State {self.record.name!r} is {text}."))

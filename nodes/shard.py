@@ -71,7 +71,12 @@ class Shard:
             return
         state = self.states[upload.state]
         try:
-            enforce(self._limits, "staged_bytes", "The size of uncommitted deltas", self._staged_bytes + len(frame))
+            enforce(
+                self._limits,
+                "staged_bytes",
+                "The size of uncommitted deltas",
+                self._staged_bytes + len(frame),
+            )
             check_upload(upload, staging, state.share.tensors, state.share.spans, state.settings)
             # A part is read back from the end of its record.
             if bytes(frame[len(frame) - len(upload.data) :][:64]) != bytes(upload.data[:64]):
@@ -167,13 +172,17 @@ class Shard:
                 self._release(staging)
         elif isinstance(entry, Create):
             self.states = {key: state for key, state in self.states.items() if key in self.ledger.states}
-            self._release(*(self._stagings.pop(key) for key in list(self._stagings) if key[0] not in self.states))
+            self._release(
+                *(self._stagings.pop(key) for key in list(self._stagings) if key[0] not in self.states)
+            )
             self._add_state(entry.state)
 
     def _add_state(self, state: int) -> None:
         assert self.index is not None, "states are created once every shard has enrolled"
         record = self.ledger.states[state]
-        self.states[state] = ServedState(state, record, self.ledger.shards, self.index, self._host, self._timers)
+        self.states[state] = ServedState(
+            state, record, self.ledger.shards, self.index, self._host, self._timers
+        )
 
     def _merge(self, logged: Logged, commit: Commit, followers: list[Follower]) -> None:
         state, index = self.states[commit.state], self.index

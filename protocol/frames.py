@@ -29,7 +29,9 @@ def decode(frame: Frame) -> Message:
     try:
         message: Message = _decoder.decode(frame)
     except (ValueError, msgspec.MsgspecError, RecursionError, MemoryError, OverflowError) as error:
-        raise ProtocolError(f"Received a frame that is not a syncline message: {str(error)[:200]!r}.") from None
+        raise ProtocolError(
+            f"Received a frame that is not a syncline message: {str(error)[:200]!r}."
+        ) from None
     return message
 
 

@@ -254,12 +254,13 @@ EXPIRED = "expired"  # given up while its sender was away; it may be sent again 
 
 
 class Begin(Request):
-    """Patches for versions `first` to `version` follow. A lossless state counts as one patch."""
+    """Answers a fetch. The patches up to `version` follow, or, if `whole`, that version's own values."""
 
     state: Count
-    first: Version
+    sender: Count
     version: Version
     weight: float
+    whole: bool = False
 
 
 # The log

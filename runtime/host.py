@@ -42,6 +42,11 @@ class Host(Protocol):
     ) -> Wire: ...
 
 
+class WorkerHost(Host, Protocol):
+    def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
+        """Listen to a broker's announcements."""
+
+
 class Disk(Protocol):
     """A store that works in the background. Calls take effect, and call back, in order."""
 

@@ -110,7 +110,9 @@ def normal_address(text: str) -> str:
     match = _TCP.fullmatch(text)
     if not match or int(match[2]) > 65535:
         shown = "That" if "@" in text or len(text) > 60 else repr(text)  # a mangled invite holds a key
-        raise UsageError(f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file.")
+        raise UsageError(
+            f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file."
+        )
     return f"tcp://{match[1]}:{int(match[2])}"
 
 
@@ -118,6 +120,14 @@ def split_address(address: str) -> tuple[str, int]:
     """The host and port of a normal tcp:// address."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def beside(leader: str, address: str) -> str:
+    """A broker writes `*` for its own host, since it cannot know by which name a worker reached it."""
+    if not address.startswith("tcp://*:"):
+        return address
+    host = leader.rpartition(":")[0] if leader.startswith("tcp://") else "tcp://127.0.0.1"
+    return host + address.removeprefix("tcp://*")
 
 
 def _parse_invite(text: str) -> Target:

@@ -24,7 +24,9 @@ class Limits:
             value: Any = getattr(self, field.name)
             least = {"frame_bytes": _LEAST_FRAME_BYTES, "staged_memory_bytes": 0}.get(field.name, 1)
             if not isinstance(value, int) or not least <= value < 2**63:
-                raise UsageError(f"The limit {field.name} must be a whole number from {least} up, not {value!r}.")
+                raise UsageError(
+                    f"The limit {field.name} must be a whole number from {least} up, not {value!r}."
+                )
 
 
 def over_limit(limit: str, allowed: int, what: str, amount: int) -> LimitError:

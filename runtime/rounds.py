@@ -175,7 +175,9 @@ class Asynchronous(Schedule):
             if now >= self._grace_ends():
                 self._give_up_on_awaited()
             bound = min(self._clocks().values(), default=0) + self._staleness
-            ready = [sender for sender in ready if sender not in self.members or self.members[sender].clock < bound]
+            ready = [
+                sender for sender in ready if sender not in self.members or self.members[sender].clock < bound
+            ]
         return [{sender: self._release(sender)} for sender in ready]
 
     def _release(self, sender: int) -> float:

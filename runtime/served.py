@@ -47,8 +47,7 @@ class ServedState:
         self._patch_bytes = 0
         self._whole: _Frames | None = None
         self._steps = 0
-        if not self.settings.codec.lossless:
-            kernels.prepare(layout.elements)
+        kernels.prepare(layout.elements)
 
     def merge(self, commit: Commit, sources: Iterable[Source], followers: list[Follower]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
@@ -61,14 +60,16 @@ class ServedState:
             self._patch_bytes > self.share.nbytes or len(self._patches) > _MOST_PATCHES
         ):
             self._patch_bytes -= self._patches.popleft().size
-        listeners, others = [], []
+        listeners: dict[Channel, None] = {}
+        others = []
         for channel, fetch in followers:
-            if missing := self._missing_patches(fetch):
-                self._begin(channel, fetch, fetch.have + 1, missing[:-1])
-                listeners.append(channel)
+            # A link carries one stream of a state at a time.
+            if channel not in listeners and (missing := self._missing_patches(fetch)):
+                self._begin(channel, fetch, missing[:-1], whole=False)
+                listeners[channel] = None
             else:
                 others.append((channel, fetch))
-        self._run(plan, patch, listeners, "merge")
+        self._run(plan, patch, list(listeners), "merge")
         for channel, fetch in others:
             self.serve(channel, fetch)
         return sum(job.elements for job in plan.jobs)
@@ -76,16 +77,16 @@ class ServedState:
     def serve(self, channel: Channel, fetch: Fetch) -> None:
         version = self._record.version
         if fetch.rows is not None:
-            self._begin(channel, fetch, version, [])
+            self._begin(channel, fetch, [], whole=True)
             self._run(self.share.plan_rows(version, fetch.rows), _Frames(version, 0), [channel], "encode")
         elif (missing := self._missing_patches(fetch)) is not None:
-            self._begin(channel, fetch, fetch.have + 1, missing)
+            self._begin(channel, fetch, missing, whole=False)
         elif self._whole:
-            self._begin(channel, fetch, version, [self._whole])
+            self._begin(channel, fetch, [self._whole], whole=True)
         else:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
             self._whole = _Frames(version, self.share.nbytes)
-            self._begin(channel, fetch, version, [])
+            self._begin(channel, fetch, [], whole=True)
             self._run(self.share.plan_whole(version), self._whole, [channel], "encode")
 
     def drop_cache(self) -> None:
@@ -97,8 +98,10 @@ class ServedState:
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
-    def _begin(self, channel: Channel, fetch: Fetch, first: int, ready: list[_Frames]) -> None:
-        begin = Begin(fetch.request, self._state, first, self._record.version, self._record.weight)
+    def _begin(self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool) -> None:
+        begin = Begin(
+            fetch.request, self._state, fetch.sender, self._record.version, self._record.weight, whole
+        )
 
         def send() -> None:
             channel.send(begin)

@@ -57,7 +57,9 @@ class Share:
 
     def _chunk(self, piece: Piece) -> list[Array]:
         origin = self.spans[piece.tensor][0]
-        return [array[piece.start - origin : piece.stop - origin] for array in self.arrays[piece.tensor].values()]
+        return [
+            array[piece.start - origin : piece.stop - origin] for array in self.arrays[piece.tensor].values()
+        ]
 
     def _value_piece(self, index: int, start: int, stop: int) -> Piece:
         return Piece(index, start, stop, Form.VALUE, (stop - start) * self.tensors[index].master.itemsize)
@@ -91,7 +93,9 @@ class Share:
             (piece, own)
             for index, indices in wanted.items()
             if index in self.spans
-            for piece, own, _ in rows.cut(self.tensors[index], np.frombuffer(indices, rows.INDEX), self.spans[index])
+            for piece, own, _ in rows.cut(
+                self.tensors[index], np.frombuffer(indices, rows.INDEX), self.spans[index]
+            )
         ]
         indices_of = {id(piece): own for piece, own in found}
 
@@ -129,7 +133,9 @@ class Share:
             self._read_rows(piece, indices, data)
 
         dense = [self._patch_piece(group[0].piece, replace) for _, group in sorted(by_chunk.items())]
-        plan = self._plan(version, (dense, merge, count + 1), ([source.piece for source in sparse], read_back, 1))
+        plan = self._plan(
+            version, (dense, merge, count + 1), ([source.piece for source in sparse], read_back, 1)
+        )
         if sparse:
             # Rows are added after the chunks are merged, and before the first of them is read back.
             at = next(number for number, job in enumerate(plan.jobs) if job.step == 1)
@@ -144,7 +150,9 @@ class Share:
         size = codec.patch_codec.size(piece.stop - piece.start, tensor.master) + DIGEST_BYTES
         return Piece(piece.tensor, piece.start, piece.stop, Form.DELTA, size)
 
-    def _merge_chunk(self, piece: Piece, sources: list[Source], count: int, replace: bool, data: Array) -> None:
+    def _merge_chunk(
+        self, piece: Piece, sources: list[Source], count: int, replace: bool, data: Array
+    ) -> None:
         values, *memory = self._chunk(piece)
         kind, codec = self.tensors[piece.tensor].kind, self._settings.codec
         if replace:

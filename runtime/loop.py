@@ -1,0 +1,112 @@
+"""The real world of a core: an event loop on a thread of its own, with a ZeroMQ context and a pool."""
+
+import asyncio
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+import zmq
+
+from ..protocol.frames import Frame
+from .host import Hangup, Wire
+from .keys import Credentials
+from .pool import Pool
+from .sockets import Dealer, Subscriber
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.SelectorEventLoop()
+        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, 30_000)  # a process may play a thousand workers
+        self.pool = Pool()
+        self.ended: Future[None] = Future()
+        self.ended.set_running_or_notify_cancel()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            self.loop.run_forever()
+            self.pool.close()
+            self.context.destroy()
+            self.loop.close()
+        finally:
+            self.ended.set_result(None)
+
+    def submit(self, function: Callable[[], T]) -> "Future[T]":
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
+
+        def call() -> None:
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)
+
+        self.loop.call_soon_threadsafe(call)
+        return result
+
+    def stop(self) -> "Future[None]":
+        """The future ends once closed sockets have sent their last frames."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        return self.ended
+
+
+class LoopHost:
+    """One core's view of a loop. An exception in any of its callbacks goes to `failed`."""
+
+    def __init__(
+        self, thread: LoopThread, credentials: Credentials | None, failed: Callable[[Exception], None]
+    ) -> None:
+        self._thread, self._loop, self._credentials, self._failed = thread, thread.loop, credentials, failed
+        self.timers_run = True
+
+    def guarded(self, callback: Callable[..., None], *arguments: Any) -> None:
+        try:
+            callback(*arguments)
+        except Exception as error:
+            self._failed(error)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        self._loop.call_at(when, self._ring, callback)
+
+    def _ring(self, callback: Callable[[], None]) -> None:
+        if self.timers_run:
+            self.guarded(callback)
+
+    def post(self, callback: Callable[..., None], *arguments: Any) -> None:
+        """Call back on the loop, from any thread."""
+        self._loop.call_soon_threadsafe(self.guarded, callback, *arguments)
+
+    def random_id(self) -> int:
+        return secrets.randbits(62) + 1
+
+    def run(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+        def work() -> None:
+            try:
+                self.post(done, job())
+            except Exception as error:
+                self.post(self._failed, error)
+
+        self._thread.pool.submit(work)
+
+    def dial(
+        self, address: str, on_frame: Callable[[Frame], None], on_hangup: Callable[[Hangup], None]
+    ) -> Wire:
+        callbacks = partial(self.guarded, on_frame), partial(self.guarded, on_hangup)
+        return Dealer(self._thread.context, self._loop, address, self._credentials, *callbacks)
+
+    def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
+        return Subscriber(
+            self._thread.context, self._loop, address, self._credentials, partial(self.guarded, on_hint)
+        )

@@ -1,0 +1,1 @@
+../../../nodes/api/learners.py
