@@ -1,0 +1,1 @@
+"""The real broker and worker cores in a simulated world. See docs/testing.md."""

@@ -1,0 +1,49 @@
+"""python -m tests.simulation [--seeds 10000] [--first 0] [--trace]"""
+
+import argparse
+import logging
+import sys
+import time
+import traceback
+from collections import Counter
+
+from syncline.protocol.messages import Ping, Report
+
+from .run import EXPECTED, simulate
+
+_SEEDS_FOR_EVERY_FAULT = 200
+
+
+def show(clock, pipe, message):
+    if not isinstance(message, Ping | Report):
+        connection = pipe.connection
+        client, server = connection.names
+        arrow = "->" if pipe is connection.up else "<-"
+        print(f"{clock.now:8.3f} {client} {arrow} {server} #{connection.number} {message!r:.300}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run the broker and worker cores under seeded faults.")
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--trace", action="store_true", help="print every message and fault")
+    arguments = parser.parse_args()
+    logging.basicConfig(level="WARNING" if arguments.trace else "ERROR", stream=sys.stdout)
+    fired, failed, started = Counter(), [], time.process_time()
+    for seed in range(arguments.first, arguments.first + arguments.seeds):
+        try:
+            fired += (simulate(seed, show) if arguments.trace else simulate(seed))[0]
+        except Exception as error:
+            failed.append(seed)
+            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
+            if arguments.trace:
+                traceback.print_exc(file=sys.stdout)
+    print(", ".join(f"{kind} {fired[kind]}" for kind in EXPECTED))
+    missed = [kind for kind in EXPECTED if not fired[kind] and arguments.seeds >= _SEEDS_FOR_EVERY_FAULT]
+    if missed:
+        print("never happened:", ", ".join(missed))
+    print(f"{arguments.seeds} seeds, {len(failed)} failed, {time.process_time() - started:.0f} s of CPU")
+    return 1 if failed or missed else 0
+
+
+sys.exit(main())

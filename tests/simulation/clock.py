@@ -1,0 +1,86 @@
+"""Simulated time, and the processes that live in it. All chance comes from one seed."""
+
+import heapq
+from collections import Counter
+from functools import partial
+from itertools import count
+from random import Random
+
+
+class Clock:
+    def __init__(self, seed, pace):
+        self.random = Random(seed)
+        self.now = 0.0
+        self.fired = Counter()  # faults, and rare paths that they led to
+        self._pace = pace
+        self._events = []
+        self._order = count()
+
+    def moment(self):
+        """How long a hop, a disk write or a job takes: usually short, now and then long."""
+        return self._pace * (0.1 + 3 * self.random.random() ** 4)
+
+    def at(self, when, callback):
+        heapq.heappush(self._events, (max(when, self.now), next(self._order), callback))
+
+    def run(self, seconds, until=lambda: False):
+        """Let time pass. Returns whether `until` came true first."""
+        deadline, events = self.now + seconds, self._events
+        while not until():
+            if not events or events[0][0] > deadline:
+                self.now = deadline
+                return False
+            self.now, _, callback = heapq.heappop(events)
+            callback()
+        return True
+
+
+class Process:
+    """One life of a program: the `Host` of a core. A restart is a new process with the same name."""
+
+    def __init__(self, name, clock, network):
+        self.name, self.clock, self.network = name, clock, network
+        self.alive = True
+        self._backlog = None  # a list while the process is frozen
+
+    def now(self):
+        return self.clock.now
+
+    def random_id(self):
+        return self.clock.random.getrandbits(62) + 1
+
+    def call_at(self, when, callback):
+        self.clock.at(when, partial(self.enter, callback))
+
+    def soon(self, callback):
+        self.call_at(self.clock.now + self.clock.moment(), callback)
+
+    def enter(self, callback):
+        if self._backlog is not None:
+            self._backlog.append(callback)
+        elif self.alive:
+            callback()
+
+    def run(self, job, done):
+        self.soon(lambda: self.soon(partial(done, job())))
+
+    def dial(self, address, on_frame, on_hangup):
+        return self.network.dial(self, address, on_frame, on_hangup)
+
+    def subscribe(self, address, on_hint):
+        return self.network.subscribe(self, on_hint)
+
+    def freeze(self, seconds):
+        """As SIGSTOP and SIGCONT do."""
+        if self._backlog is None:
+            self._backlog = []
+            self.clock.at(self.clock.now + seconds, self._thaw)
+
+    def _thaw(self):
+        backlog, self._backlog = self._backlog, None
+        for callback in backlog:
+            self.enter(callback)
+
+    def kill(self, power_cut=False):
+        self.alive = False
+        self.network.bury(self, silently=power_cut)

@@ -1,0 +1,117 @@
+"""Everything that goes wrong. Faults strike as frames are sent, since that is when something is at stake."""
+
+from functools import partial
+
+from syncline.protocol.messages import Ping, Report
+
+
+class Faults:
+    def __init__(self, run):
+        self._run, self._world, self._clock = run, run.world, run.world.clock
+        self._random = random = self._clock.random
+        self.heal_at = random.uniform(2, 6)
+        self._rate = random.choice([0.005, 0.015, 0.04])
+        kinds = [kind for kind in KINDS if run.world.directory or kind not in _NEED_DIRECTORY]
+        # With only a few kinds in a run, each gets the chance to strike twice in the same place.
+        self._kinds = random.sample(kinds, random.randint(1, len(kinds)))
+
+    @property
+    def healed(self):
+        return self._clock.now >= self.heal_at
+
+    def meddle(self, pipe, message, frame):
+        """The frames that travel in place of this one."""
+        rate = self._rate / 10 if isinstance(message, Ping | Report) else self._rate
+        if self.healed or self._random.random() >= rate:
+            return [frame]
+        kind = self._random.choice(self._kinds)
+        if kind in ("lost frame", "doubled frame"):
+            self._note(kind, pipe)
+            return [] if kind == "lost frame" else [frame, frame]
+        self._clock.at(self._clock.now + 2 * self._clock.moment(), partial(self._strike, kind, pipe))
+        return [frame]
+
+    def _strike(self, kind, pipe):
+        if not self.healed and KINDS[kind](self, pipe) is not False:
+            self._note(kind, pipe)
+
+    def _note(self, kind, pipe):
+        self._clock.fired[kind] += 1
+        self._run.trace(self._clock, pipe, f"FAULT: {kind}")
+
+    def _a_while(self):
+        """Shorter or longer than the liveness timeout."""
+        return self._world.liveness * self._random.choice([0.05, 0.3, 1.6]) * self._random.uniform(0.5, 1.5)
+
+    def _an_end(self, pipe):
+        return self._random.choice([pipe.connection.client, pipe.connection.server or pipe.connection.client])
+
+    def _a_worker(self, pipe):
+        workers = [worker for worker in self._run.workers.values() if worker.alive]
+        if pipe.connection.client in workers:
+            return pipe.connection.client
+        return self._random.choice(workers) if workers else None
+
+    def _cut(self, pipe):
+        pipe.connection.cut()
+
+    def _half_open(self, pipe):
+        connection = pipe.connection
+        for silenced in self._random.choice([[pipe], [connection.up, connection.down]]):
+            silenced.swallows = True
+
+    def _delay(self, pipe):
+        pipe.stalled_until = self._clock.now + self._a_while()
+
+    def _partition(self, pipe):
+        names = self._random.choice([pipe.connection.names, (self._an_end(pipe).name, None)])
+        self._world.network.partition(*names, self._a_while())
+
+    def _freeze(self, pipe):
+        self._an_end(pipe).freeze(self._a_while())
+
+    def _cancel(self, pipe):
+        if not (worker := self._a_worker(pipe)) or not worker.pending:
+            return False
+        worker.cancel(self._random.choice(worker.pending))
+
+    def _crash_worker(self, pipe):
+        if not (worker := self._a_worker(pipe)):
+            return False
+        worker.kill(power_cut=self._random.random() < 0.3)
+        self._clock.at(self._clock.now + self._a_while(), partial(self._run.start_worker, worker.name))
+
+    def _crash_leader(self, pipe):
+        return self._crash_brokers([0])
+
+    def _crash_shard(self, pipe):
+        return self._world.shards > 1 and self._crash_brokers([self._random.randrange(1, self._world.shards)])
+
+    def _crash_all_shards(self, pipe):
+        return self._crash_brokers(range(self._world.shards))
+
+    def _crash_brokers(self, indices):
+        victims = [broker for index in indices if (broker := self._world.brokers[index]).alive]
+        for broker in victims:
+            broker.kill(power_cut=self._random.random() < 0.7)
+            self._clock.at(
+                self._clock.now + self._a_while() / 2, partial(self._run.start_broker, broker.index)
+            )
+        return bool(victims)
+
+
+KINDS = {
+    "lost frame": None,
+    "doubled frame": None,
+    "cut": Faults._cut,
+    "half-open link": Faults._half_open,
+    "delay": Faults._delay,
+    "partition": Faults._partition,
+    "freeze": Faults._freeze,
+    "cancellation": Faults._cancel,
+    "worker crash": Faults._crash_worker,
+    "leader crash": Faults._crash_leader,
+    "shard crash": Faults._crash_shard,
+    "crash of all shards": Faults._crash_all_shards,
+}
+_NEED_DIRECTORY = ("leader crash", "shard crash", "crash of all shards")

@@ -1,0 +1,168 @@
+"""TCP as the cores meet it: connections that keep order, and that stall, end or fall silent."""
+
+from collections import deque
+from functools import partial
+from itertools import count
+
+from syncline.runtime.host import Hangup
+
+_OPEN, _CLOSE = object(), object()
+_CONNECT_SECONDS = 3.0
+
+
+class Network:
+    def __init__(self, clock):
+        self.clock = clock
+        self.listeners = {}  # address -> broker
+        self.connections = {}  # used as an ordered set
+        self.bytes_per_second = {}  # process name -> the rate of each of its connections
+        self.tap = lambda pipe, frame: [frame]  # sees each frame sent, and says which travel instead
+        self.numbers = count()
+        self._apart_until = {}
+        self._subscriptions = []
+
+    def dial(self, process, address, on_frame, on_hangup):
+        return Connection(self, process, address, on_frame, on_hangup)
+
+    def partition(self, one, other, seconds):
+        """Hold all traffic between two names. None stands for everyone."""
+        self._apart_until[one, other] = self._apart_until[other, one] = self.clock.now + seconds
+
+    def apart_until(self, one, other):
+        if not (apart := self._apart_until):
+            return 0.0
+        return max(apart.get((one, other), 0.0), apart.get((one, None), 0.0), apart.get((other, None), 0.0))
+
+    def connections_of(self, process):
+        return [each for each in self.connections if process in (each.client, each.server)]
+
+    def bury(self, process, silently):
+        self.listeners = {place: broker for place, broker in self.listeners.items() if broker is not process}
+        for connection in self.connections_of(process):
+            pipe = connection.up if process is connection.client else connection.down
+            pipe.lose_tail()
+            if not silently:
+                pipe.put(_CLOSE)
+
+    def subscribe(self, process, on_hint):
+        self._subscriptions.append(subscription := _Subscription(process, on_hint))
+        return subscription
+
+    def announce(self, broker):
+        for subscription in self._subscriptions:
+            reachable = self.apart_until(broker.name, subscription.process.name) <= self.clock.now
+            if reachable and self.clock.random.random() < 0.8:
+                subscription.process.soon(subscription.hint)
+
+
+class _Subscription:
+    def __init__(self, process, on_hint):
+        self.process, self._on_hint = process, on_hint
+
+    def hint(self):
+        if self._on_hint:
+            self._on_hint()
+
+    def close(self):
+        self._on_hint = None
+
+
+class Pipe:
+    """One direction of a connection."""
+
+    def __init__(self, connection, arrive):
+        self.connection, self._arrive = connection, arrive
+        self._network, self._clock = connection.network, connection.network.clock
+        self._queue = deque()
+        self._busy_until = 0.0
+        self.stalled_until = 0.0
+        self.swallows = False
+
+    def send(self, frame):
+        for travelling in self._network.tap(self, bytes(frame)):
+            self.put(travelling, len(travelling))
+
+    def put(self, item, size=0):
+        if not self.swallows:
+            self._busy_until = max(self._busy_until, self._clock.now + self._clock.moment())
+            if rate := self._network.bytes_per_second.get(self.connection.client.name):
+                self._busy_until += size / rate
+            self._queue.append(item)
+            self._clock.at(self._busy_until, self._deliver)
+
+    def lose_tail(self):
+        for _ in range(self._clock.random.randint(0, len(self._queue))):
+            self._queue.pop()
+            self._clock.fired["lost tail"] += 1
+
+    def _deliver(self):
+        held_until = max(self.stalled_until, self._network.apart_until(*self.connection.names))
+        if held_until > self._clock.now:
+            self._clock.at(held_until, self._deliver)
+        elif self._queue:
+            self._arrive(self._queue.popleft())
+
+
+class Connection:
+    """The dialler's `Wire`, and the broker's route."""
+
+    def __init__(self, network, client, address, on_frame, on_hangup):
+        self.network, self.client, self.address = network, client, address
+        self.names = client.name, address.removeprefix("tcp://").partition(":")[0]
+        self.server, self.number = None, next(network.numbers)
+        self._on_frame, self._on_hangup = on_frame, on_hangup
+        self._client_closed = self.server_closed = False
+        self.up, self.down = Pipe(self, self._reach_server), Pipe(self, self._reach_client)
+        network.connections[self] = None
+        self.up.put(_OPEN)
+        client.call_at(network.clock.now + _CONNECT_SECONDS, self._time_out)
+
+    def send(self, frame):
+        if not self._client_closed:
+            self.up.send(frame)
+
+    def close(self):
+        self._client_closed = True
+        self.network.connections.pop(self, None)
+        self.up.put(_CLOSE)
+
+    def cut(self):
+        """Both ends learn of it, after losing some of what was on its way."""
+        for pipe in (self.up, self.down):
+            pipe.lose_tail()
+            pipe.put(_CLOSE)
+            pipe.swallows = True
+
+    def _time_out(self):
+        if self.server is None:
+            self.server_closed = True
+            self._hang_up(Hangup.SILENT)
+
+    def _hang_up(self, why):
+        if not self._client_closed:
+            self._on_hangup(why)
+
+    def _reach_server(self, item):
+        if self.server_closed:
+            return
+        if item is _OPEN:
+            self.server = self.network.listeners.get(self.address)
+            if self.server is None:
+                self.server_closed = True
+                self.client.soon(partial(self._hang_up, Hangup.REFUSED))
+        elif item is _CLOSE:
+            self.server_closed = True
+        elif self.server.alive:
+            self.network.clock.fired["frame of an old connection"] += self._client_closed
+            self.server.enter(partial(self.server.core.receive, self, memoryview(item)))
+        elif self.address in self.network.listeners:
+            self.down.put(_CLOSE)  # the machine is back, and knows nothing of this connection
+
+    def _reach_client(self, item):
+        self.client.enter(partial(self._read, item))
+
+    def _read(self, item):
+        if item is _CLOSE:
+            self._hang_up(Hangup.CLOSED)
+        elif not self._client_closed:
+            self._on_frame(memoryview(item))

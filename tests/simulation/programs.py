@@ -1,0 +1,189 @@
+"""What the simulated users do. Each program is a generator for `Worker.follow`, and reports to the referee."""
+
+import numpy as np
+
+from syncline.nodes.worker_core import Model
+from syncline.protocol.errors import RefusedError
+from syncline.protocol.rows import Rows
+from syncline.runtime.calls import Cancelled
+
+from .history import require
+from .referee import Intent
+
+STATE = "model"
+TABLE_SHAPE = (7, 3)
+_CALLS_AFTER_HEALING = 2
+
+
+def drawn(numbers):
+    return {
+        "count": numbers.integers(0, 3, 2),
+        "table": numbers.normal(size=TABLE_SHAPE),
+        "w": numbers.normal(size=(4, 9)).astype(np.float32),
+    }
+
+
+def insisting(call):
+    """Make a call again for as long as it is cancelled."""
+    while True:
+        try:
+            return (yield call())
+        except Cancelled:
+            pass
+
+
+class User:
+    def __init__(self, run, worker):
+        self._run, self._worker, self._core = run, worker, worker.core
+        self._referee, self._random, self._numbers = run.referee, worker.clock.random, run.numbers
+        self._fired = worker.clock.fired
+
+    def _turns(self):
+        """Yields a pause before each turn: a few while faults rage, and the last ones after that."""
+        for _ in range(self._random.randint(3, 6)):
+            if self._run.faults.healed:
+                break
+            yield self._random.choice([0, 0.05, 0.5, 1.5]) * self._random.random()
+        for _ in range(_CALLS_AFTER_HEALING):
+            yield max(0, self._run.faults.heal_at - self._worker.now())
+
+    def _open(self):
+        init = self._run.common_init if self._random.random() < 0.5 else drawn(self._numbers)
+        self._referee.intend_values(init)
+        return (yield from insisting(lambda: self._core.open(STATE, Model(init), self._run.options, {})))
+
+    def _read(self, handle):
+        at_least = self._referee.version(STATE)
+        if self._random.random() < 0.6:
+            self._referee.pulled(STATE, (yield from insisting(handle.pull)), at_least)
+        else:
+            rows = {"table": self._numbers.integers(0, TABLE_SHAPE[0], 4)}
+            snapshot = yield from insisting(lambda: handle.pull_rows(rows))
+            self._referee.pulled(STATE, snapshot, at_least, rows)
+            self._fired["pull of rows"] += 1
+
+    def _read_meanwhile(self, handle, readers):
+        if self._random.random() < 0.25:
+            readers.append(self._worker.follow(self._read(handle)))
+
+    def _leave(self, readers=()):
+        while not all(reader.done for reader in readers):
+            yield 0.1
+        self._run.leaving(self._worker)
+        yield self._core.close()
+
+    def pusher(self):
+        handle, readers = (yield from self._open()), []
+        for pause in self._turns():
+            yield pause
+            self._read_meanwhile(handle, readers)
+            yield from self._push(handle)
+            if self._random.random() < 0.25:
+                yield from self._publish(STATE if self._random.random() < 0.2 else f"own/{self._worker.name}")
+        yield from self._read(handle)
+        yield from self._leave(readers)
+
+    def _push(self, handle):
+        random, history = self._random, self._referee.states[STATE]
+        delta = {name: values for name, values in drawn(self._numbers).items() if random.random() < 0.8}
+        meant = np.zeros(history.size)
+        if history.rule in ("sum", "mean") and random.random() < 0.4:
+            delta["table"] = Rows(
+                self._numbers.integers(0, TABLE_SHAPE[0], 4), self._numbers.normal(size=(4, 3))
+            )
+            self._fired["push of rows"] += 1
+        for name, value in delta.items():
+            if isinstance(value, Rows):
+                np.add.at(meant[history.span(name)].reshape(TABLE_SHAPE), value.indices, value.values)
+            else:
+                meant[history.span(name)] = value.ravel()
+        intent = Intent(random.uniform(1, 9), meant, poisoned="w" in delta and random.random() < 0.08)
+        if intent.poisoned:
+            delta["w"][-1, -1] = random.choice([np.nan, np.inf])
+        try:
+            version = yield handle.push(delta, intent.weight, self._referee.intend(intent))
+        except Cancelled:
+            pass
+        except RefusedError as error:
+            require(intent.poisoned and "'w'" in str(error), f"a good delta was refused: {error}")
+        else:
+            self._referee.acknowledged(intent, version)
+        for value in delta.values():
+            (value.values if isinstance(value, Rows) else value).fill(77)  # they are the caller's again
+
+    def _publish(self, name):
+        intent = self._referee.intend_values(values := drawn(self._numbers))
+        try:
+            self._referee.acknowledged(intent, (yield self._core.publish(name, values)))
+            self._fired["publish"] += 1
+        except Cancelled:
+            pass
+        known = {name: self._referee.version(name) for name in self._referee.states if name != STATE}
+        fresh = yield from insisting(lambda: self._core.newer({}, "own/"))
+        require(all(name in fresh for name in known if known[name] > 0), "newer missed a state")
+        for name, snapshot in fresh.items():
+            self._referee.pulled(name, snapshot, known.get(name, 0))
+
+    def syncer(self):
+        handle, readers = (yield from self._open()), []
+        model = _Trained(self._referee, handle, drawn(self._numbers))
+        yield from insisting(lambda: handle.load_base(model.arrays))
+        model.check(exact=True)
+        # As `join` does: a stale delta is dropped, and each sync lands before the next begins.
+        joined, overlap = self._random.random() < 0.5, self._random.random() < 0.5
+        for pause in self._turns():
+            yield pause
+            model.train(drawn(self._numbers))
+            self._read_meanwhile(handle, readers)
+            intent = Intent(self._random.uniform(1, 9))
+            label = self._referee.intend(intent)
+            try:
+                yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=joined)
+                landed = not overlap
+                self._fired["sync with overlap" if overlap else "sync"] += 1
+                dropped = model.check(landed, exact=landed and self._run.options["codec"] == "raw")
+                if landed and not dropped:
+                    require(intent.version and intent.version <= handle.loaded[0], "a sync lost its delta")
+            except Cancelled:
+                landed = False
+            if not landed and (joined or self._random.random() < 0.5):
+                yield 0.2 * self._random.random()
+                model.train(drawn(self._numbers))
+                yield from insisting(lambda: handle.land(model.arrays))
+                model.check()
+        yield from insisting(lambda: handle.finish(model.arrays, self._run.options["workers"]))
+        self._referee.synced(STATE, model.arrays, handle.loaded[0], 0, exact=True)
+        yield from self._leave(readers)
+
+    def watcher(self):
+        handle, version = (yield from insisting(lambda: self._core.observe(STATE))), -1
+        while snapshot := (yield from insisting(lambda: handle.next_after(version))):  # noqa: B023
+            self._referee.pulled(STATE, snapshot, version + 1)
+            self._fired["watch"] += 1
+            version = snapshot.version
+            yield 2 * self._random.random()
+        yield from self._leave()
+
+
+class _Trained:
+    """A syncing user's arrays. They must always be a version, plus the training that has not been sent."""
+
+    def __init__(self, referee, handle, arrays):
+        self._referee, self._handle, self.arrays = referee, handle, arrays
+        self._sender = handle.exchange.sender
+        self._trained, self._stale = 0.0, 0
+
+    def train(self, step):
+        for name, values in step.items():
+            self.arrays[name] += values
+        self._trained = self._trained + self._referee.states[STATE].flat(step)
+
+    def check(self, landed=True, exact=False):
+        """Returns whether a stale delta has been dropped since the last check."""
+        version, referee = self._handle.loaded[0], self._referee
+        sent = referee.sent(self._sender, version)
+        dropped = landed and referee.stale[self._sender] > self._stale
+        if dropped:
+            self._trained, self._stale = sent, referee.stale[self._sender]
+        referee.synced(STATE, self.arrays, version, self._trained - sent, exact or dropped)
+        return dropped

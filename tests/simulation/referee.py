@@ -1,0 +1,176 @@
+"""Watches the wires, the log and the users' calls, and raises as soon as they contradict a promise."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from syncline.nodes.shard import Shard
+from syncline.protocol import messages as m
+from syncline.protocol.frames import decode
+
+from .history import History, near, require
+
+
+@dataclass
+class Intent:
+    """A delta, or new values, as the user gave them."""
+
+    weight: float = 0.0
+    values: np.ndarray | None = None  # None for a sync, which is checked by what it leaves in the arrays
+    poisoned: bool = False
+    version: int | None = None
+
+
+class Referee:
+    def __init__(self, world):
+        self._fired = world.clock.fired
+        self.log = []
+        self.states = {}  # by name
+        self._by_key = {}
+        self._intents = []  # a push names its own by its `loss`
+        self._published = {}  # by content
+        self._pushes = {}
+        self._uploads = defaultdict(dict)  # (sender, seq) -> (shard, part) -> frame
+        self._owed = {}  # sender -> what its pushes' codec has dropped so far
+        self._sent = defaultdict(list)  # sender -> (version, decoded values)
+        self.stale = Counter()  # by sender
+        execute = Shard.execute
+        world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
+
+    # What users mean
+
+    def intend(self, intent):
+        """Returns the label to send as the delta's loss."""
+        self._intents.append(intent)
+        return len(self._intents) - 1
+
+    def intend_values(self, arrays):
+        values = np.concatenate([arrays[name].ravel() for name in sorted(arrays)], dtype=float)
+        return self._published.setdefault(values.tobytes(), Intent(values=values))
+
+    # What travels
+
+    def overhear(self, address, message, frame):
+        if isinstance(message, m.Upload):
+            parts, place = self._uploads[message.sender, message.seq], (address, message.part)
+            self._fired["resent upload"] += place in parts
+            require(parts.setdefault(place, frame) == frame, "a retry sent other bytes")
+        elif isinstance(message, m.Push):
+            self._fired["resent push"] += (message.sender, message.seq) in self._pushes
+            self._pushes[message.sender, message.seq] = message
+        elif isinstance(message, m.Receipt) and not message.error:
+            versions = [version for version, _ in self._sent[message.sender]]
+            require(message.version in versions, "a delta was acknowledged before its commit was durable")
+        elif isinstance(message, m.Begin | m.Patch | m.Opened):
+            known = message.state in self._by_key and message.version <= self._by_key[message.state].version
+            require(known, "a version was shown before its commit was durable")
+            if isinstance(message, m.Begin):
+                self._fired["whole download" if message.whole else "download of patches"] += 1
+
+    # What the log says
+
+    def _execute(self, execute, shard, order):
+        """Every shard passes every entry through here, live or in replay."""
+        if logged := order.logged:
+            if logged.index == len(self.log) + 1:
+                self.log.append(logged)
+                self._follow(logged.entry)
+            require(self.log[logged.index - 1 :][:1] == [logged], "the log forked: an entry was lost")
+        execute(shard, order)
+        if logged and isinstance(commit := logged.entry, m.Commit):
+            served = shard.states[commit.state]
+            served.lane.then(partial(self._merged, commit, served.share))
+
+    def _merged(self, commit, share):
+        history = self._by_key[commit.state]
+        places, values, remainders = [], [], []
+        for index, (start, stop) in share.spans.items():
+            places += range(history.starts[index] + start, history.starts[index] + stop)
+            values.append(share.arrays[index]["values"])
+            remainders.append(share.arrays[index].get("remainder", np.zeros(stop - start)))
+        if places:
+            history.merged(
+                commit.version, np.array(places), np.concatenate(values), np.concatenate(remainders)
+            )
+
+    def _follow(self, entry):
+        if isinstance(entry, m.Create):
+            require(self.version(entry.name) < 0, "a state was created twice")
+            self._fired["creator replaced"] += entry.name in self.states
+            self.states[entry.name] = self._by_key[entry.state] = History(entry.name, entry.definition)
+        elif isinstance(entry, m.Drop):
+            self._fired[f"delta dropped: {entry.receipt.error}"] += 1
+            self.stale[entry.receipt.sender] += entry.receipt.error == m.STALE
+        elif isinstance(entry, m.Commit):
+            self._commit(self._by_key[entry.state], entry)
+
+    def _commit(self, history, commit):
+        first = history.version < 0 and commit.replace and commit.version in (0, 1)
+        require(first or commit.version == history.version + 1, "a version number was skipped or repeated")
+        deltas, weights = [], []
+        for counted in commit.deltas:
+            frames = self._uploads[counted.sender, counted.seq].values()
+            delta = history.decode(map(decode, frames))
+            if commit.replace:
+                intent = self._published.get(delta.values.tobytes())
+                require(intent, "values were committed that nobody gave")
+            else:
+                intent = self._intents[int(self._pushes[counted.sender, counted.seq].loss)]
+                self._check_delta(history, counted.sender, intent, delta)
+            require(intent.version is None, "a delta was committed twice")
+            intent.version = commit.version
+            self._sent[counted.sender].append((commit.version, 0.0 if commit.replace else delta.values))
+            deltas.append(delta)
+            weights.append(intent.weight)
+        if commit.replace:
+            return history.replace(commit.version, deltas[0].values)
+        if history.mode == "rounds":
+            shares = [weight / sum(weights) for weight in weights]
+        else:
+            # The divisor depends on who was live just then.
+            shares = [counted.share for counted in commit.deltas]
+            require(len(shares) == 1 and 0 < shares[0] <= 1, "an async version is not one delta's share")
+        history.merge(commit.version, deltas, shares, sum(weights))
+
+    def _check_delta(self, history, sender, intent, delta):
+        require(not intent.poisoned, "a delta that is not finite was committed")
+        if intent.values is not None:
+            owed = self._owed.setdefault(sender, np.zeros(history.size))
+            meant = intent.values + owed * delta.dense
+            require(history.carries(delta, meant), "a delta is not what was pushed, plus the remainder")
+            owed += intent.values - delta.values
+
+    # What users get
+
+    def version(self, name):
+        return self.states[name].version if name in self.states else -1
+
+    def acknowledged(self, intent, version):
+        require(intent.version == version, "a call returned a version that does not hold its delta")
+
+    def pulled(self, name, snapshot, at_least, rows=None):
+        history = self.states[name]
+        require(snapshot.version >= at_least, "a pull went back in time")
+        if rows is None:
+            history.seen(snapshot.version, slice(None), history.flat(snapshot))
+        for tensor, indices in (rows or {}).items():
+            places = np.arange(history.size)[history.span(tensor)].reshape(-1, snapshot[tensor].shape[1])
+            history.seen(snapshot.version, places[indices], snapshot[tensor])
+        require(math.isclose(snapshot.weight, history.weights[snapshot.version]), "the total weight is wrong")
+
+    def sent(self, sender, version):
+        """The sum of a sender's deltas, as decoded, up to a version."""
+        return sum(values for committed, values in self._sent[sender] if committed <= version)
+
+    def synced(self, name, arrays, version, unsent, exact):
+        history = self.states[name]
+        values, bits = history.flat(arrays), history.bits(version)
+        if exact:
+            history.seen(version, slice(None), values)
+        else:
+            summed = history.floats | (history.rule == "sum")
+            right = near(values[summed], (bits + unsent)[summed])
+            require(right, "a sync did not leave the version plus what is still unsent")

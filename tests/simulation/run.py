@@ -1,0 +1,180 @@
+"""One seed: a cluster and its users under faults, then healed, then audited."""
+
+import gc
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from syncline.nodes import archive, broker_core, checkpoints, led_state
+from syncline.protocol import frames, layout
+from syncline.protocol.codecs import CODECS
+from syncline.protocol.frames import decode
+from syncline.runtime import channel, lane
+from syncline.runtime.limits import Limits
+from syncline.runtime.rules import RULES, TrimmedMean
+
+from .faults import KINDS, Faults
+from .history import require
+from .programs import STATE, User, drawn
+from .referee import Referee
+from .world import Worker, World
+
+_LIVENESS = 3.0
+_RECOVERY_SECONDS = 120  # a silent data link alone takes eight liveness timeouts to be noticed
+
+# What a few hundred seeds must bring about, or they prove less than they seem to.
+EXPECTED = [
+    *KINDS,
+    *("lost tail", "frame of an old connection", "resent upload", "resent push"),
+    *("dropped write", "torn write", "hole in a write", "checkpoint", "spill"),
+    *("delta dropped: stale", "delta dropped: expired", "delta dropped: RefusedError", "creator replaced"),
+    *("whole download", "download of patches", "push of rows", "pull of rows"),
+    *("publish", "watch", "sync", "sync with overlap"),
+    *(f"rule {rule}" for rule in RULES),
+    *(f"codec {codec}" for codec in CODECS),
+    *("mode rounds", "mode async", "staleness 0", "staleness 2"),
+    *(f"shards {shards}" for shards in (1, 2, 3, 4)),
+]
+
+
+def simulate(seed, trace=lambda clock, pipe, event: None):
+    """Raises if a promise is broken. Returns counts of what happened, and a fingerprint of when."""
+    gc.disable()  # so that one cheap young collection frees the run, and closes its files
+    try:
+        with tempfile.TemporaryDirectory(prefix="syncline-simulation-") as directory:
+            world = World(Path(directory), seed=seed, liveness=_LIVENESS, pace=0.02)
+            with world:
+                run = Run(world, seed, trace)
+                run.play()
+                return run.outcome()
+    except Exception as error:
+        error.add_note(f"Replay it with: python -m tests.simulation --first {seed} --seeds 1 --trace")
+        raise
+    finally:
+        world = run = None
+        gc.collect(0)
+        gc.enable()
+
+
+class Run:
+    def __init__(self, world, seed, trace):
+        self.world, self._clock, self.trace = world, world.clock, trace
+        self.numbers = np.random.default_rng(seed)
+        self.common_init = drawn(self.numbers)
+        self._choose(world.clock.random)
+        self._shrink(world.clock.random)
+        self.referee, self.faults = Referee(world), Faults(self)
+        self.workers = {}  # those that have yet to leave
+        self._fingerprint = 0
+        world.network.tap = self._tap
+
+    def _choose(self, random):
+        world = self.world
+        world.shards = random.choice([1, 1, 2, 2, 3, 4])
+        world.directory = world.directory if random.random() < 0.85 else None
+        world.limits = Limits(staged_memory_bytes=random.choice([0, 500, 1 << 20]))
+        trainers = random.randint(2, 3)
+        self._programs = {f"worker{n}": random.choice([User.pusher, User.syncer]) for n in range(trainers)}
+        if random.random() < 0.3:
+            self._programs["watcher"] = User.watcher
+        self._launch = random.choice(["", "launched"])
+        mode = random.choice(["rounds", "rounds", "async"])
+        rule = random.choice([name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
+        self.options = {
+            "mode": mode,
+            "rule": TrimmedMean(trim=0.4) if rule == "trimmed_mean" else rule,  # so that three are trimmed
+            "codec": random.choice(["raw", *CODECS]),
+            "workers": random.choice([1, trainers]),
+            "grace": random.choice([0.3, 2.0, 1000.0]),
+            "staleness": random.choice([None, 0, 2]) if mode == "async" else None,
+        }
+        chosen = self.options | {"rule": rule, "shards": world.shards}
+        self._clock.fired.update(f"{name} {value}" for name, value in chosen.items())
+
+    def _shrink(self, random):
+        """Make a state of 59 numbers take the paths of a large one."""
+        shrink = self.world.set
+        shrink(layout, "CHUNK_ELEMENTS", random.choice([12, 20]))
+        shrink(layout, "SHARE_BYTES", random.choice([40, 40, 150]))
+        shrink(frames, "_CHUNKS_OF_WORK", random.choice([1, 4]))
+        shrink(lane, "INLINE_ELEMENTS", random.choice([0, 20, 1000]))
+        shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))
+        shrink(checkpoints, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
+        shrink(led_state, "ABANDONED_SECONDS", _LIVENESS / 2)
+        shrink(led_state, "STALE_ROUNDS", random.choice([1, 16]))
+        if random.random() < 0.25:
+            shrink(channel, "FIRST_CREDIT", 300)
+            shrink(channel, "WINDOW_BYTES", 1000)
+            shrink(broker_core, "WINDOW_BYTES", 1000)
+            shrink(broker_core, "_BACKLOG_BYTES", 400)
+
+    def _tap(self, pipe, frame):
+        message, connection = decode(frame), pipe.connection
+        self._fingerprint = zlib.crc32(b"%a" % self._clock.now, self._fingerprint)
+        self.trace(self._clock, pipe, message)
+        self.referee.overhear(connection.address, message, frame)
+        return self.faults.meddle(pipe, message, frame)
+
+    def start_broker(self, index):
+        broker = self.world.start_broker(index)
+        if index == 0:
+            require(broker.core.shard.ledger.index == len(self.referee.log), "a restart lost part of the log")
+
+    def start_worker(self, name):
+        rank = list(self._programs).index(name)
+        worker = self.workers[name] = Worker(self.world, name, rank=rank, run=self._launch)
+        worker.follow(self._programs[name](User(self, worker)))
+
+    def leaving(self, worker):
+        del self.workers[worker.name]
+
+    def play(self):
+        for index in range(self.world.shards):
+            self.start_broker(index)
+        for name in self._programs:
+            self.start_worker(name)
+        self._clock.run(self.faults.heal_at)
+        finished = self._clock.run(_RECOVERY_SECONDS, lambda: not self.workers)
+        for broker in self.world.brokers.values():
+            require(broker.error is None, f"{broker.name} gave up: {broker.error}")
+        require(finished, f"no progress after healing: {', '.join(self.workers)} still waiting")
+        self._await_tidiness()
+        self._audit()
+
+    def _await_tidiness(self):
+        for _ in range(_RECOVERY_SECONDS):
+            if not (litter := self._litter()):
+                return
+            self._clock.run(1)
+        require(False, f"with every worker gone, {litter}")
+
+    def _litter(self):
+        for broker in self.world.brokers.values():
+            shard, leader = broker.core.shard, broker.core.leader
+            if not broker.alive or shard.ledger.index < len(self.referee.log):
+                return f"{broker.name} is behind: {broker.error}"
+            if shard._stagings or shard._staged_bytes or shard._resident_bytes or shard.unwritten_bytes:
+                return f"{broker.name} still keeps deltas"
+            if leader and any(s._offers or s.record.members or s.senders for s in leader.states.values()):
+                return "the leader still waits for workers or deltas"
+        return None
+
+    def _audit(self):
+        """A newcomer, and then the directories, must give the last version of every state."""
+        auditor, referee = Worker(self.world, "auditor"), self.referee
+        born = {name for name in referee.states if referee.version(name) >= 0}
+        found = [auditor.do(auditor.core.newer(dict.fromkeys(born, -1)))]
+        require(referee.version(STATE) >= 1, "nothing was ever trained")
+        if self.world.directory:
+            for broker in self.world.brokers.values():
+                broker.kill(power_cut=True)
+            found.append(archive.read_states(sorted(self.world.directory.iterdir())))
+        for snapshots in found:
+            require(snapshots.keys() == born, "a state went missing")
+            for name, snapshot in snapshots.items():
+                referee.pulled(name, snapshot, referee.version(name))
+
+    def outcome(self):
+        return +self._clock.fired, self._fingerprint

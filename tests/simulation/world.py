@@ -1,0 +1,173 @@
+"""Brokers and workers: the shells that put the real cores on the simulated clock, network and disks."""
+
+from collections import deque
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
+
+from syncline.nodes.broker_core import BrokerConfig, BrokerCore
+from syncline.nodes.checkpoints import recover
+from syncline.nodes.connection import Connection
+from syncline.nodes.shard import Shard
+from syncline.nodes.worker_core import Model, WorkerCore
+from syncline.protocol.messages import PROTOCOL, Hello
+from syncline.runtime import durable, journal, store
+from syncline.runtime.calls import Call
+from syncline.runtime.limits import Limits
+from syncline.runtime.timers import Timers
+
+from .clock import Clock, Process
+from .disk import Disk
+from .network import Network
+
+LEADER = "tcp://shard0:7700"
+
+
+class World(ExitStack):
+    """Use it in `with`. Without a `directory`, its brokers keep nothing."""
+
+    def __init__(self, directory=None, *, seed=0, shards=1, liveness=15.0, limits=None, pace=0.001):
+        super().__init__()
+        self.directory, self.shards, self.liveness = directory, shards, liveness
+        self.limits = limits or Limits()
+        self.clock = Clock(seed, pace)
+        self.network = Network(self.clock)
+        self.brokers = {}
+        self.callback(self.kill_brokers)
+        # The simulated disk decides what is durable, so the real one need not wait.
+        for module in (durable, journal, store):
+            for name in {"flush", "flush_directory"} & vars(module).keys():
+                self.set(module, name, lambda _: None)
+
+    def set(self, owner, name, value):
+        self.enter_context(patch.object(owner, name, value))
+
+    def start_broker(self, index=0):
+        self.brokers[index] = Broker(self, index)
+        return self.brokers[index]
+
+    def start_brokers(self):
+        for index in range(self.shards):
+            self.start_broker(index)
+        return self
+
+    def kill_brokers(self):
+        for broker in self.brokers.values():
+            if broker.alive:
+                broker.kill()
+
+    def wait(self, pending, seconds=60):
+        """Let time pass until a call ends. Returns its result, or raises its error."""
+        assert self.clock.run(seconds, lambda: pending.done), f"still waiting after {seconds} s"
+        if pending.error:
+            raise pending.error
+        return pending.result
+
+
+class Broker(Process):
+    def __init__(self, world, index):
+        super().__init__(f"shard{index}", world.clock, world.network)
+        self.index, self.error, self._disk = index, None, None
+        self._spill = store.Spill()
+        timers = Timers(self.now, "wait")
+        if world.directory:
+            opened = store.Store(world.directory / self.name)
+            try:
+                shard, tail = recover(opened, timers)
+            except BaseException:
+                opened.close()
+                raise
+            self._disk = Disk(self, opened)
+        else:
+            shard, tail = Shard(f"{self.random_id():032x}", timers), deque()
+        config = BrokerConfig(
+            address=f"tcp://{self.name}:7700",
+            announce="tcp://*:7701",
+            leader=LEADER if index else None,
+            shards=1 if index else world.shards,
+            liveness=world.liveness,
+            limits=world.limits,
+        )
+        self.core = BrokerCore(self, config, shard, tail, self._disk, timers)
+        world.network.listeners[config.address] = self
+
+    def reply(self, route, frame):
+        if route.server_closed:
+            self.call_at(0, partial(self.core.lost, route))
+        else:
+            route.down.send(frame)
+
+    def announce(self, frame):
+        self.network.announce(self)
+
+    def spill(self, record, done):
+        self.clock.fired["spill"] += 1
+        self.soon(partial(done, self._spill.append(record)))
+
+    def stopped(self, error):
+        self.error = error
+        self.kill()
+
+    def kill(self, power_cut=False):
+        super().kill(power_cut)
+        if self._disk:
+            self._disk.crash(power_cut)
+
+
+class Pending:
+    """A call that has been started."""
+
+    call = result = error = ended_at = None
+    done = False
+
+
+class Worker(Process):
+    def __init__(self, world, name, *, rank=0, run="", timeout=None):
+        super().__init__(name, world.clock, world.network)
+        self._world = world
+        hello = Hello(PROTOCOL, name=name, rank=rank, host=name, pid=self.random_id(), run=run)
+        self.core = WorkerCore(Connection(self, LEADER, hello, timeout, Timers(self.now)))
+        self.pending = []
+
+    def start(self, steps, then=None):
+        pending = Pending()
+
+        def done(result, error):
+            pending.done, pending.result, pending.error, pending.ended_at = True, result, error, self.now()
+            self.pending.remove(pending)
+            if then:
+                self.call_at(0, partial(then, pending))
+
+        pending.call = Call(steps, done)
+        self.pending.append(pending)
+        self.enter(partial(self.core.connection.calls.start, pending.call))
+        return pending
+
+    def cancel(self, pending):
+        self.call_at(0, partial(self.core.connection.calls.cancel, pending.call))
+
+    def do(self, steps, seconds=60):
+        return self._world.wait(self.start(steps), seconds)
+
+    def open(self, name, init=None, **options):
+        return self.do(self.core.open(name, init and Model(init), options, {}))
+
+    def follow(self, script):
+        """Run a user's program: a generator that yields a call to make, or a number of seconds to compute."""
+        outcome = Pending()
+
+        def step(last=None):
+            try:
+                wanted = (
+                    script.throw(last.error) if last and last.error else script.send(last and last.result)
+                )
+            except StopIteration as end:
+                outcome.done, outcome.result = True, end.value
+            else:
+                if isinstance(wanted, int | float):
+                    self.call_at(self.now() + wanted, step)
+                else:
+                    self.start(wanted, step)
+
+        self.call_at(0, step)
+        return outcome
