@@ -77,4 +77,5 @@ def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., A
     def add_middle(table: Array, drop: int, change: Array) -> None:
         loop(table, drop, change, sorting_network(len(table)), scratch("columns", len(table) * BLOCK, dtype))
 
-    return {"encode": encode, "select": select, "scatter": scatter, "add_middle": add_middle}.get(name, loop)
+    adapters: list[Callable[..., None]] = [encode, select, scatter, add_middle]
+    return next((adapter for adapter in adapters if adapter.__name__ == name), loop)

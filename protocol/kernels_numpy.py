@@ -162,7 +162,7 @@ def _read_codes(bits: int, data: Array, count: int, out: Array) -> Array:
         # Each field goes to the top of its byte, and comes down with its sign.
         for field in range(8 // bits):
             np.left_shift(words, 8 - bits * (field + 1), fields[:, field])
-        codes >>= 8 - bits
+        np.right_shift(codes, 8 - bits, codes)
     out[:] = codes
     _dequantize(out.reshape(blocks, BLOCK), levels, data[: 4 * blocks].view(np.float32))
     return out[:count]

@@ -197,9 +197,8 @@ def halves(typing: Any, vector: Any) -> Any:
 @intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
     result = Vector(first.dtype, 2 * first.lanes)
-    return result(first, second), lambda _, builder, __, args: _shuffle(
-        builder, *args, list(range(result.lanes))
-    )
+    lanes = list(range(result.lanes))
+    return result(first, second), lambda _, builder, __, args: _shuffle(builder, args[0], args[1], lanes)
 
 
 @intrinsic
