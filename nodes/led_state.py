@@ -83,7 +83,7 @@ class LedState:
         self._finishing: dict[int, tuple[Finish, float]] = {}
         self._alarm = math.inf
         self._gated = True
-        self._vacant_until = 0.0
+        self._vacant: dict[tuple[str, int], float] = {}  # by run and rank: when it is no longer expected
         self._explained = host.now()
         # After a restart the old members are waited for, so that the open round has the same deltas.
         self._absent = dict.fromkeys(self.record.members, host.now() + liveness)
@@ -112,6 +112,7 @@ class LedState:
             ):
                 seat = str(sender.id)
             sender.seat = seat
+            self._vacant.pop((hello.run, hello.rank), None)
             self._log.append(Join(self.key, sender.id, hello.name, hello.run, seat))
             self.schedule.join(sender.id, hello.name)
             self._changed(self.key)
@@ -127,7 +128,8 @@ class LedState:
                 self._absent[sender.id] = self._host.now() + self._liveness
                 return
             if not clean:
-                self._vacant_until = self._host.now() + self._liveness  # its launcher may restart it
+                hello = sender.peer.hello  # its launcher may restart it
+                self._vacant[hello.run, hello.rank] = self._host.now() + self._liveness
             self._leave(sender.id)
         self.advance()
 
@@ -150,6 +152,10 @@ class LedState:
     @property
     def has_creator(self) -> bool:
         return any(sender.role != "observer" for sender in self.senders.values())
+
+    @property
+    def _vacant_until(self) -> float:
+        return max(self._vacant.values(), default=0.0)
 
     @property
     def ended(self) -> bool:
@@ -291,6 +297,7 @@ class LedState:
 
     def beat(self) -> None:
         now = self._host.now()
+        self._vacant = {seat: until for seat, until in self._vacant.items() if now < until}
         for sender, deadline in list(self._absent.items()):
             if now >= deadline:
                 self._leave(sender)
