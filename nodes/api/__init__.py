@@ -1,28 +1,32 @@
 """Train one model on many machines over ordinary networks."""
 
-from syncline import learners
-from syncline.nodes.broker import Broker
-from syncline.nodes.client import Client, State, connect
-from syncline.nodes.join import Run, join
-from syncline.nodes.snapshot import Snapshot
-from syncline.protocol.codecs import BF16, F16, Q2, Q4, Q8, Q16, Raw, TopK
-from syncline.protocol.errors import (
-    AuthenticationError,
-    Error,
-    LimitError,
-    MismatchError,
-    ProtocolError,
-    RefusedError,
-    StateLostError,
-    StorageError,
-    UnreachableError,
-    UsageError,
-)
-from syncline.protocol.rows import Rows
-from syncline.runtime.identity import local_rank, rank, world_size
-from syncline.runtime.limits import Limits
-from syncline.runtime.rules import DiLoCo, FedAdam, Mean, Median, Sum, TrimmedMean
-from syncline.runtime.timers import Timers
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from syncline import learners
+    from syncline.nodes.broker import Broker
+    from syncline.nodes.client import Client, State, connect
+    from syncline.nodes.join import Run, join
+    from syncline.nodes.snapshot import Snapshot
+    from syncline.protocol.codecs import BF16, F16, Q2, Q4, Q8, Q16, Raw, TopK
+    from syncline.protocol.errors import (
+        AuthenticationError,
+        Error,
+        LimitError,
+        MismatchError,
+        ProtocolError,
+        RefusedError,
+        StateLostError,
+        StorageError,
+        UnreachableError,
+        UsageError,
+    )
+    from syncline.protocol.rows import Rows
+    from syncline.runtime.identity import local_rank, rank, world_size
+    from syncline.runtime.limits import Limits
+    from syncline.runtime.rules import DiLoCo, FedAdam, Mean, Median, Sum, TrimmedMean
+    from syncline.runtime.timers import Timers
 
 __all__ = [
     "BF16",
@@ -64,3 +68,32 @@ __all__ = [
     "rank",
     "world_size",
 ]
+
+# Searched in this order, lightest first. Nothing loads before its first use, so that the command line and a
+# launcher's agents start without numpy.
+_HOMES = (
+    "protocol.errors",
+    "runtime.identity",
+    "runtime.limits",
+    "runtime.timers",
+    "protocol.rows",
+    "protocol.codecs",
+    "runtime.rules",
+    "nodes.client",
+    "nodes.join",
+    "nodes.broker",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "learners":
+            return _import_module("syncline.learners")
+        for home in _HOMES if name in __all__ else ():
+            if found := getattr(_import_module(f"syncline.{home}"), name, None):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'syncline' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
