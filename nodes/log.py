@@ -70,7 +70,7 @@ class Log:
             raise UsageError(f"The leader {has}. Give --dir to every shard, or to none.")
         if hello.index and hello.cluster != ledger.cluster:
             raise StorageError("This shard's history belongs to another leader. Check --dir on both.")
-        if hello.store not in ledger.stores[1:] and (hello.index or len(ledger.stores) == ledger.shards):
+        if hello.store not in ledger.stores[1:] and len(ledger.stores) == ledger.shards:
             raise StorageError(
                 f"The leader already has its {ledger.shards} shard(s), and this is none of them. "
                 "Start each shard on the directory that it last used: a share cannot be rebuilt."
