@@ -83,7 +83,7 @@ class BrokerCore:
         self._traffic = Traffic()
         self._peers: dict[Hashable, Peer] = {}
         self._by_identity: dict[tuple[str, int | str], Peer] = {}
-        self._starved: set[Peer] = set()
+        self._starved: dict[Peer, None] = {}
         self._greeting = Welcome(
             config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce
         )
@@ -190,7 +190,7 @@ class BrokerCore:
         if self.shard.unwritten_bytes > _BACKLOG_BYTES and not peer.gone:
             if not self._starved:
                 self._host.call_at(self._host.now() + 0.01, self._feed_starved)
-            self._starved.add(peer)
+            self._starved[peer] = None
             peer.channel.grant(0)
         elif peer not in self._starved:
             peer.channel.window = self._window()
@@ -201,7 +201,7 @@ class BrokerCore:
     def _feed_starved(self) -> None:
         if self.shard.unwritten_bytes > _BACKLOG_BYTES // 2:
             return self._host.call_at(self._host.now() + 0.01, self._feed_starved)
-        starved, self._starved = self._starved, set()
+        starved, self._starved = self._starved, {}
         for peer in starved:
             peer.channel.grant(self._window())
 
