@@ -1,6 +1,6 @@
 """Samples per second with no syncing, with blocking syncs and with overlap, on two hosts. Needs root.
 
-    python benchmarks/overlap.py
+    python benchmarks/overlap.py [cuda]
 
 The interval is set to twice the measured time of a sync. A last row slows one worker down tenfold.
 """
@@ -16,6 +16,7 @@ from two_hosts import is_worker, run_workers
 
 import syncline
 
+DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
 RATE = "100mbit"
 BATCH = 64
 INTERVALS = 8  # in one turn
@@ -27,9 +28,9 @@ class Trainer:
     def __init__(self):
         self.model = nn.Sequential(
             nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 1024), nn.ReLU(), nn.Linear(1024, 10)
-        )
+        ).to(DEVICE)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
-        self.images, self.labels = torch.randn(BATCH, 784), torch.randint(10, (BATCH,))
+        self.images, self.labels = torch.randn(BATCH, 784).to(DEVICE), torch.randint(10, (BATCH,)).to(DEVICE)
 
     def step(self):
         loss = nn.functional.cross_entropy(self.model(self.images), self.labels)

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from ..protocol.errors import MismatchError, UsageError
+from ..protocol.layout import specs_of
 
 log = logging.getLogger("syncline")
 
@@ -64,6 +65,7 @@ class DictAdapter(Adapter):
         arrays, self.aliases = self._distinct()
         if not arrays:
             raise UsageError("The model is an empty dict. Put its arrays in it before join().")
+        specs_of(arrays)  # so that a script that trains alone meets a bad name or dtype too
 
     def read(self) -> Arrays:
         arrays, aliases = self._distinct()

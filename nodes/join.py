@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from ..protocol.errors import RefusedError, UsageError
 from .adapters import Adapter, Arrays, adapt
+from .client import connect
 from .schedule import Schedule
 from .session import Session, check_options
 
@@ -23,6 +24,8 @@ log = logging.getLogger("syncline")
 
 _DEFAULTS = {"codec": "q4"}
 _LOSSES_KEPT = 32  # a sync reports the mean loss of at most this many steps
+# The weight of a sync with no step counted. At 0, a loop that only calls `sync` would lose all its training.
+_UNCOUNTED = 1e-20
 _REPLICA_STEPS = 8  # DDP replicas compare their clocks once in this many steps
 
 _open_runs: "weakref.WeakValueDictionary[tuple[int, str, str | None], Run]" = weakref.WeakValueDictionary()
@@ -97,7 +100,8 @@ class Run:
     @property
     def samples(self) -> float:
         """The samples of all workers, as of that version. An int, unless fractions were counted."""
-        return int(self._weight) if self._weight.is_integer() else self._weight
+        total = round(self._weight, 9)
+        return int(total) if total.is_integer() else total
 
     def step(self, samples: float = 1, loss: Any = None) -> bool:
         """Count one training step and sync if that is due. Returns True if it synced, or began to.
@@ -212,7 +216,7 @@ class Run:
 
     def _push(self, overlap: bool) -> None:
         session, steps, samples = self._session, self._unsent_steps, self._unsent_samples
-        loss = _mean_loss(self._losses)
+        weight, loss = samples if steps else _UNCOUNTED, _mean_loss(self._losses)
         # Cleared first: a sync that is interrupted still commits, and its samples must count once.
         self._unsent_steps, self._unsent_samples = 0, 0.0
         self._losses.clear()
@@ -220,11 +224,11 @@ class Run:
             if session is None:
                 self._version, self._weight = self._version + 1, self._weight + samples
             elif overlap:
-                session.begin(self._adapter.read(), samples, loss)
+                session.begin(self._adapter.read(), weight, loss)
                 self._travelling = True
             else:
                 with self._model_updated(session) as arrays:
-                    session.sync(arrays, samples, loss)
+                    session.sync(arrays, weight, loss)
         except (RefusedError, UsageError):
             self._unsent_steps, self._unsent_samples = steps, samples
             raise
@@ -269,8 +273,6 @@ class Run:
 
 
 async def _newest(address: str | None, name: str) -> Any:
-    from .client import connect
-
     async with connect(address) as client:
         try:
             state = await client.observe(name, wait=False)

@@ -35,7 +35,7 @@ class SklearnAdapter(Adapter):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._is_mlp = isinstance(model, MLPClassifier | MLPRegressor)
-        if not (isinstance(model, BaseSGD) or (self._is_mlp and hasattr(model, "partial_fit"))):
+        if not (isinstance(model, BaseSGD) or (self._is_mlp and model.solver != "lbfgs")):
             raise UsageError(
                 f"{type(model).__name__} is not a linear model or an MLP with partial_fit. "
                 "Use SGDClassifier, SGDRegressor, SGDOneClassSVM, Perceptron, MLPClassifier or MLPRegressor "
@@ -132,10 +132,14 @@ def _arrays(model: Any) -> Arrays:
 
 
 def _assign(model: Any, values: Mapping[str, NDArray[Any]]) -> None:
+    if "t_" in values:
+        model.t_ = type(model.t_)(values["t_"])
+    if 0 < getattr(model, "average", 0) <= model.t_ - 1:  # the others' samples may have begun the averaging
+        model.coef_ = model._average_coef.reshape(model.coef_.shape)
+        if hasattr(model, "intercept_"):
+            model.intercept_ = model._average_intercept
     for name, target in _arrays(model).items():
-        if name == "t_" and name in values:
-            model.t_ = type(model.t_)(values[name])
-        elif name in values and name not in _LABELS:
+        if name in values and name not in ("t_", *_LABELS):
             np.copyto(target, values[name])
 
 

@@ -50,7 +50,7 @@ def test_alone_the_script_trains_counts_and_says_so(caplog):
         ({"w": [1.0]}, {}, "'w' is a list"),
         ({"w": np.frombuffer(bytes(8))}, {}, "'w' is read-only"),
         ({"w": np.array(["a"])}, {}, "'w'"),
-        ({1: np.zeros(1)}, {}, "1"),
+        ({1: np.zeros(1)}, {}, "name"),
     ],
 )
 def test_alone_a_script_meets_the_errors_it_would_meet_in_a_run(model, settings, cause):
@@ -171,12 +171,20 @@ def test_joining_again_resumes_from_the_newest_version(hub):
         assert (run.version, run.samples, second["w"][0]) == (1, 7, 2)
 
 
-def test_sync_sends_a_change_even_if_no_step_was_counted(hub):
-    model = zeros()
-    with hub.join(model, every="1h") as run:
-        model["w"] += 1
-        assert run.sync() == 1
-    assert (hub.pull()["w"][0], run.samples) == (1, 0)
+@pytest.mark.parametrize("samples, mean", [(0, 2), (5, 3)])
+def test_a_sync_with_no_step_counted_weighs_as_much_as_its_like_and_nothing_beside_samples(
+    hub, samples, mean
+):
+    def worker(rank):
+        model = zeros()
+        with hub.join(model, every="1h", workers=2, codec="raw") as run:
+            model["w"] += (1, 3)[rank]
+            if rank and samples:
+                run.step(samples)
+            assert run.sync() == 1
+        return model["w"][0], run.samples
+
+    assert together(worker) == [(mean, samples)] * 2
 
 
 def test_the_broker_hears_the_mean_of_the_finite_losses(hub):
@@ -256,7 +264,7 @@ def test_an_array_under_two_names_is_applied_once(hub):
             return shared.copy()
 
     np.testing.assert_allclose(together(worker), 7, rtol=1e-6)
-    assert hub.pull().aliases == {"head": "embedding"}
+    assert sorted(hub.pull()) == ["embedding", "head"] and hub.state().bytes == 4 * 4
 
 
 def test_overlapping_views_are_refused_since_a_patch_would_land_twice():

@@ -45,7 +45,7 @@ def hub():
 def learn(model, x, y, all_targets):
     if not is_classifier(model):
         return model.partial_fit(x, y)
-    return model.partial_fit(x, y, np.arange(y.shape[1]) if y.ndim == 2 else np.unique(all_targets))
+    return model.partial_fit(x, y, classes=np.arange(y.shape[1]) if y.ndim == 2 else np.unique(all_targets))
 
 
 @pytest.mark.parametrize("fitted, dtype", [(False, np.float64), (True, np.float64), (False, np.float32)])
@@ -146,8 +146,8 @@ def test_shards_that_declare_different_classes_are_refused_even_if_the_shapes_ag
 
 
 def test_a_snapshot_of_another_kind_of_estimator_leaves_an_unfitted_one_unfitted(hub):
-    hub.join(MLPRegressor((4,)).partial_fit(X, INK)).close()
-    for model in (SGDRegressor(), MLPClassifier((4,)), MLPRegressor((5,))):
+    hub.join(MLPRegressor(hidden_layer_sizes=(4,)).partial_fit(X, INK)).close()
+    for model in (SGDRegressor(), MLPClassifier((4,)), MLPRegressor(hidden_layer_sizes=(5,))):
         with pytest.raises(syncline.MismatchError):
             hub.pull().load_into(model)
         assert not hasattr(model, "n_features_in_")

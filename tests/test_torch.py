@@ -344,11 +344,12 @@ def test_a_model_that_cannot_be_followed_is_refused_with_the_remedy(build, cause
         syncline.join(build())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_recurrent_model_with_flattened_weights_and_a_scripted_model_sync(hub, device):
-    lstm, scripted = nn.LSTM(3, 4).to(device), torch.jit.script(nn.LSTM(3, 4))
-    hub.join(scripted).close()
-    hub.join(lstm).close()
     x = torch.randn(5, 3)
+    lstm, scripted = nn.LSTM(3, 4).to(device), torch.jit.trace(nn.LSTM(3, 4), x)
+    hub.join(lstm).close()
+    hub.join(scripted).close()
     torch.testing.assert_close(lstm(x.to(device))[0].cpu(), scripted(x)[0], atol=1e-3, rtol=0)
 
 
