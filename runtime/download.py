@@ -29,7 +29,8 @@ class Download(ABC):
     def complete(self) -> bool:
         if self.answer is None or len(self._begun) < len(self._held):
             return False
-        return self.version == self.answer.version
+        # A shard that has missed an entry answers with an older version, until a ping gives it away.
+        return set(self._held.values()) == {self.answer.version}
 
     def restart(self) -> None:
         self.request = self.answer = None
