@@ -178,6 +178,8 @@ class Asynchronous(Schedule):
             ready = [
                 sender for sender in ready if sender not in self.members or self.members[sender].clock < bound
             ]
+            # The slowest go first, so that no version in between shows a lead beyond the bound.
+            ready.sort(key=lambda sender: self.members[sender].clock if sender in self.members else 0)
         return [{sender: self._release(sender)} for sender in ready]
 
     def _release(self, sender: int) -> float:
