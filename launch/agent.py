@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 
 from ..protocol.errors import Error, UsageError
+from ..protocol.status import Status
 from . import orders
 from .children import GRACE_SECONDS, Child
 from .doors import Doorman, knock
@@ -122,7 +123,7 @@ class Agent:
             case orders.Knock(doors):
                 return knock(doors)
             case orders.Greet(invite):
-                return asyncio.run(ranks_at(invite, GREET_SECONDS))
+                return ranks_in(asyncio.run(status_at(invite, GREET_SECONDS)))
             case orders.Put(directory, pieces, durable):
                 write_pieces(_path(directory), pieces, durable)
             case orders.Get(directory):
@@ -162,13 +163,15 @@ class Agent:
         return death
 
 
-async def ranks_at(invite: str, timeout: float) -> list[int]:
-    """The ranks of the workers that a broker has now."""
+async def status_at(invite: str, timeout: float) -> Status:
     from ..nodes.client import connect
 
     async with connect(invite, timeout=timeout) as client:
-        status = await client.status()
-    return [worker.rank for state in status.states for worker in state.workers]
+        return await client.status()
+
+
+def ranks_in(status: Status) -> list[int]:
+    return sorted({worker.rank for state in status.states for worker in state.workers})
 
 
 def _cores() -> int:

@@ -17,7 +17,7 @@ from typing import Any
 from ..protocol.errors import Error, UsageError
 from ..runtime.keys import Keys
 from . import orders
-from .agent import ranks_at
+from .agent import ranks_in, status_at
 from .link import HostLostError
 from .plan import Plan
 from .runs import Run, Shelf, new_directory
@@ -208,7 +208,8 @@ class Launcher:
     async def _start_worker(self, site: Site, rank: int, local_rank: int, world_size: int) -> orders.Death:
         variables = {
             "SYNCLINE_BROKER": f"{site.link.hello.scratch}/invite",
-            "SYNCLINE_RUN": self._id,
+            # A new id tells the broker to count its workers afresh, which latecomers must not do.
+            "SYNCLINE_RUN": "" if self._survey.taken_ranks else self._id,
             "SYNCLINE_RANK": rank,
             "SYNCLINE_LOCAL_RANK": local_rank,
             "SYNCLINE_WORLD_SIZE": world_size,
@@ -276,8 +277,10 @@ class Launcher:
         announced = False
         with suppress(Error):
             while self._all_serve() and not self._supervision.is_stopping:
-                ranks = set(await ranks_at(self._invite(None), timeout=3))
-                if not ranks:
+                status = await status_at(self._invite(None), timeout=3)
+                if status.stopping:  # the workers hear of a stop before the launcher does
+                    self._supervision.stopped(time.monotonic())
+                if not (ranks := ranks_in(status)):
                     break
                 if not announced:
                     self._say(f"Waiting for the workers that are still connected ({len(ranks)}).")

@@ -30,6 +30,7 @@ class Site:
         self._transcript = transcript
         self._scratch: str | None = None
         self._connected = False
+        self._writing = asyncio.Lock()
 
     async def connect(self) -> None:
         """Start an agent, in place of any earlier one."""
@@ -77,7 +78,8 @@ class Site:
     async def keep_secret(self, name: str, text: str) -> str:
         """Returns the path of a private file that lasts as long as the agent."""
         piece = orders.Piece(name.encode(), 0, text.encode(), 0o600, last=True)
-        await self.link.tell(orders.Put(os.fsencode(self.link.hello.scratch), [piece]))
+        async with self._writing:  # an agent writes one file at a time into a directory
+            await self.link.tell(orders.Put(os.fsencode(self.link.hello.scratch), [piece]))
         return f"{self.link.hello.scratch}/{name}"
 
     async def attempt(self, step: Awaitable[object]) -> None:

@@ -14,7 +14,13 @@ from .link import AGENT, HELLO_SECONDS, Carrier, last_line
 
 RETRY_SECONDS = 2.0
 
-_SETTINGS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=4")
+_SETTINGS = (
+    "BatchMode=yes",
+    "ConnectTimeout=10",
+    "RemoteCommand=none",  # an alias may start tmux, and ssh then refuses any other command
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=4",
+)
 _NO_PYTHON = "syncline found no Python"
 _OWN_PYTHON = "give the host python=PATH in a hostfile"
 

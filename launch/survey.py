@@ -17,6 +17,9 @@ from .site import Site, disconnect
 from .transcript import Transcript
 from .transfer import working_files
 
+# From each site, and under None from this machine: the addresses at which each door's owner answered.
+Reach = dict[Site | None, dict[Site, list[str]]]
+
 
 @dataclass
 class Seat:
@@ -117,18 +120,9 @@ class Survey:
             *(site.attempt(self._open_door(site)) for site in others if self._plan.shards != 1),
         )
         owners = [site for site in self.sites if site in self._doors]
-        reach: dict[Site | None, dict[Site, list[str]]] = {}
-
-        async def knock(site: Site | None) -> None:
-            found = await _knock(site, [self._doors[owner] for owner in owners])
-            reach[site] = dict(zip(owners, found, strict=True))
-
-        is_inside = any(site.is_local for site in self.sites)
-        await asyncio.gather(
-            *(site.attempt(knock(site)) for site in self._reached), *([] if is_inside else [knock(None)])
-        )
-        if is_inside:
-            reach[None] = next((reach[site] for site in reach if site and site.is_local), {self.leader: []})
+        reach = await self._knock_everywhere(owners)
+        if self._learn_addresses(reach):
+            reach = await self._knock_everywhere(owners)
         await self._choose_routes({site: found[self.leader] for site, found in reach.items()})
 
         # Workers are all told the same address for a shard, so it has to work for each of them.
@@ -148,6 +142,31 @@ class Survey:
             earlier = places[:index].count(site)
             port = (await self._listen(site, earlier) if earlier else self._doors[site]).port
             self.seats.append(Seat(site, f"tcp://0.0.0.0:{port}", f"tcp://{addresses[site]}:{port}"))
+
+    async def _knock_everywhere(self, owners: list[Site]) -> Reach:
+        reach: Reach = {}
+
+        async def knock(site: Site | None) -> None:
+            found = await _knock(site, [self._doors[owner] for owner in owners])
+            reach[site] = dict(zip(owners, found, strict=True))
+
+        is_inside = any(site.is_local for site in self.sites)
+        await asyncio.gather(
+            *(site.attempt(knock(site)) for site in self._reached), *([] if is_inside else [knock(None)])
+        )
+        if is_inside:
+            reach[None] = next((reach[site] for site in reach if site and site.is_local), {self.leader: []})
+        return reach
+
+    def _learn_addresses(self, reach: Reach) -> bool:
+        """A name may resolve on some hosts only: on its own it is often 127.0.1.1. Share what they found."""
+        learned = False
+        for owner, door in self._doors.items():
+            lists = [found.get(owner, []) for found in reach.values()]
+            news = sorted({address for found in lists for address in found} - {LOOPBACK, *door.names})
+            if news and _common(lists, []) in (None, LOOPBACK):
+                self._doors[owner], learned = structs.replace(door, names=(*door.names, *news)), True
+        return learned
 
     async def _choose_routes(self, reach: dict[Site | None, list[str]]) -> None:
         door = self._doors[self.leader]
@@ -172,8 +191,10 @@ class Survey:
             self.notes.append(
                 "This machine does not reach the broker, so status and stop must run on a host."
             )
-        elif len(self.sites) == 1 and self.leader.is_local and common == LOOPBACK:
-            self.notes.append("Found no address for this machine. For invites to work, give --advertise.")
+        elif common == LOOPBACK:
+            self.notes.append(
+                f"Found no address for {self.leader.name}. For invites to work, give --advertise."
+            )
 
     def _place(self, eligible: list[Site]) -> list[Site]:
         def deal(count: int) -> list[Site]:

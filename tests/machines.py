@@ -1,0 +1,18 @@
+"""Test machines with an ssh server each, and commands on them."""
+
+import subprocess
+
+from needs import need_program, need_root
+from ssh_hosts import HOME, SshHosts
+
+
+def machines(directory, *names):
+    need_root()
+    need_program("ip", "iproute2")
+    need_program("sshd", "openssh-server")
+    return SshHosts(directory, names)
+
+
+def on(machine, *argv, directory=HOME):
+    command = machine.command(argv, directory)
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)

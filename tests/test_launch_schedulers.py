@@ -1,0 +1,121 @@
+"""Workers placed by a real Slurm, torchrun and mpirun, each on test machines of its own."""
+
+import os
+import re
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from cli_processes import succeeded
+from launching import COUNT, counted, eventually, launched
+from machines import machines, on
+from needs import need_program
+
+SBATCH = Path(__file__).parent.parent / "examples" / "slurm.sbatch"
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=desk({desk})
+SlurmUser=root
+AuthInfo=socket={root}/munge.socket
+StateSaveLocation={root}/state
+SlurmdSpoolDir=/run/slurmd
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=one NodeAddr={one} CPUs=2
+NodeName=two NodeAddr={two} CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    (tmp_path / "count.py").write_text(COUNT)  # where every machine sees it
+    with machines(tmp_path, "desk", "one", "two") as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path, monkeypatch):
+    need_program("slurmctld", "slurm-wlm")
+    need_program("munged", "munge")
+    desk, one, two = hosts
+    (tmp_path / "slurm.conf").write_text(
+        SLURM_CONF.format(root=tmp_path, **{m.name: m.address for m in hosts})
+    )
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    (tmp_path / "munge.key").touch(0o600)
+    (tmp_path / "munge.key").write_bytes(os.urandom(128))
+    files = [f"--{kind}-file={tmp_path}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    with ExitStack() as stack:
+
+        def start(machine, *argv):
+            return stack.enter_context(launched(machine.command(argv)))
+
+        munge = start(desk, "munged", "--foreground", "--force", f"--socket={tmp_path}/munge.socket", *files)
+        munge.expect("Created .* work thread")
+        controller = start(desk, "slurmctld", "-D", "-i")
+        controller.expect("Running as primary controller")
+        nodes = [start(machine, "slurmd", "-D") for machine in (one, two)]
+        eventually(
+            lambda: on(desk, "sinfo", "--noheader", "--format=%D %T").stdout == "2 idle\n",
+            context=lambda: "\n".join(daemon.output for daemon in (controller, *nodes)),
+        )
+        yield desk
+
+
+@contextmanager
+def serving(desk, tmp_path):
+    """A broker as a service would run it. Yields the variable that leads to it."""
+    key, invite = ["--key", tmp_path / "key"], tmp_path / "invite"
+    with launched(desk.command(["syncline", "broker", "--bind", "tcp://0.0.0.0:7700", *key])) as broker:
+        broker.expect("listening on")
+        succeeded(on(desk, "syncline", "invite", "--broker", f"{desk.address}:7700", *key, "-o", invite))
+        yield f"SYNCLINE_BROKER={invite}"
+
+
+def places(output):
+    return sorted(re.findall(r"rank (\d+ of \d+ on \w+) is", output))
+
+
+def test_the_sbatch_example_places_a_worker_for_each_task(slurm, tmp_path):
+    log = tmp_path / "job.log"
+    succeeded(on(slurm, "sbatch", "--output", log, SBATCH, "count.py", 12, directory=tmp_path))
+    eventually(lambda: not on(slurm, "squeue", "--noheader").stdout, context=log.read_text)
+    output = log.read_text()
+    assert "JobState=COMPLETED" in on(slurm, "scontrol", "show", "job").stdout, output
+    assert places(output) == ["0 of 4 on one", "1 of 4 on one", "2 of 4 on two", "3 of 4 on two"]
+    assert "with shards on one, two" in output
+    assert output.count("ends at 12") == 4
+    succeeded(on(slurm, "syncline", "export", "model", "-o", "model", directory=tmp_path))
+    assert counted(tmp_path / "model") == 12
+
+
+def test_workers_take_their_ranks_from_srun(slurm, tmp_path):
+    with serving(slurm, tmp_path) as broker:
+        result = on(slurm, "env", broker, "srun", "--nodes=2", "python", "count.py", 6, directory=tmp_path)
+    assert places(succeeded(result)) == ["0 of 2 on one", "1 of 2 on two"]
+    assert result.stdout.count("ends at 6") == 2
+
+
+def test_workers_take_their_ranks_from_mpirun(hosts, tmp_path):
+    need_program("mpirun", "openmpi-bin")
+    mpirun = ["mpirun", "--allow-run-as-root", "--host", "one,two", "-x", "SYNCLINE_BROKER", "-x", "PATH"]
+    with serving(hosts["desk"], tmp_path) as broker:
+        result = on(hosts["desk"], "env", broker, *mpirun, "python", "count.py", 6, directory=tmp_path)
+    assert places(succeeded(result)) == ["0 of 2 on one", "1 of 2 on two"]
+    assert result.stdout.count("ends at 6") == 2
+
+
+def test_workers_take_their_ranks_from_torchrun(hosts, tmp_path):
+    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"]
+    with serving(hosts["desk"], tmp_path) as broker:
+        result = on(hosts["one"], "env", broker, *torchrun, "count.py", 6, directory=tmp_path)
+    assert places(succeeded(result)) == ["0 of 2 on one", "1 of 2 on one"]
+    assert result.stdout.count("ends at 6") == 2
