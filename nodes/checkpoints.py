@@ -77,8 +77,8 @@ class Checkpointer:
         self._shard, self._tail, self._disk = shard, tail, disk
         self._busy = False
         self._waiting: list[Callable[[], None]] = []
-        self._index = shard.ledger.index
-        self.journal_bytes = 0
+        # What was replayed counts, or a broker that crashes often would never trim its journal.
+        self._index, self.journal_bytes = shard.restored_index, shard.replayed_bytes
 
     def take_if_due(self) -> None:
         shard = self._shard

@@ -28,6 +28,7 @@ class Shard:
         self.states: dict[int, ServedState] = {}
         self.peers: dict[int, Peer] = {}  # data links, by client
         self.merged_elements = 0
+        self.restored_index, self.replayed_bytes = self.ledger.index, 0  # for the first checkpoint's timing
         self.unwritten_bytes = 0
         self._stagings: dict[_Key, Staging] = {}
         self._staged_bytes = self._resident_bytes = 0
@@ -55,6 +56,7 @@ class Shard:
     # Staging
 
     def replay(self, upload: Upload, extent: Extent) -> None:
+        self.replayed_bytes += extent.size
         if staging := self._staging_for(upload, extent.segment, None):
             part = self._add_part(staging, upload, extent.size)
             part.extent, part.data = extent, None
