@@ -8,17 +8,17 @@ from random import Random
 
 
 class Clock:
-    def __init__(self, seed, pace):
+    def __init__(self, seed):
         self.random = Random(seed)
         self.now = 0.0
         self.fired = Counter()  # faults, and rare paths that they led to
-        self._pace = pace
+        self.paces = dict.fromkeys(("network", "disk", "job"), 0.001)
         self._events = []
         self._order = count()
 
-    def moment(self):
+    def moment(self, kind):
         """How long a hop, a disk write or a job takes: usually short, now and then long."""
-        return self._pace * (0.1 + 3 * self.random.random() ** 4)
+        return self.paces[kind] * (0.1 + 3 * self.random.random() ** 4)
 
     def at(self, when, callback):
         heapq.heappush(self._events, (max(when, self.now), next(self._order), callback))
@@ -52,8 +52,8 @@ class Process:
     def call_at(self, when, callback):
         self.clock.at(when, partial(self.enter, callback))
 
-    def soon(self, callback):
-        self.call_at(self.clock.now + self.clock.moment(), callback)
+    def soon(self, kind, callback):
+        self.call_at(self.clock.now + self.clock.moment(kind), callback)
 
     def enter(self, callback):
         if self._backlog is not None:
@@ -62,7 +62,7 @@ class Process:
             callback()
 
     def run(self, job, done):
-        self.soon(lambda: self.soon(partial(done, job())))
+        self.soon("job", lambda: self.soon("job", partial(done, job())))
 
     def dial(self, address, on_frame, on_hangup):
         return self.network.dial(self, address, on_frame, on_hangup)

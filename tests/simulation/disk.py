@@ -7,6 +7,7 @@ from functools import partial
 class Disk:
     def __init__(self, process, store):
         self._process, self._store = process, store
+        self._soon = partial(process.soon, "disk")
         self.id, self.segment = store.id, store.segment
         self._tasks = []  # (work, done); no work means a sync
         self._busy = False
@@ -26,9 +27,9 @@ class Disk:
         def write():
             self._store.save(checkpoint, keep_from)
             self._process.clock.fired["checkpoint"] += 1
-            self._process.soon(done)
+            self._soon(done)
 
-        self.sync(partial(self._process.soon, write))
+        self.sync(partial(self._soon, write))
 
     def _journal(self):
         return self._store.directory / f"journal-{self._store.segment:010}"
@@ -41,7 +42,7 @@ class Disk:
         self._tasks.append((work, done))
         if not self._busy:
             self._busy = True
-            self._process.soon(self._write)
+            self._soon(self._write)
 
     def _write(self):
         """Tasks that have queued up share one sync, and a crash can come between the two."""
@@ -53,7 +54,7 @@ class Disk:
             result = work() if work else None
             if done:
                 callbacks.append(partial(done, result) if work else done)
-        self._process.soon(partial(self._finish, bool(syncs), callbacks))
+        self._soon(partial(self._finish, bool(syncs), callbacks))
 
     def _finish(self, sync, callbacks):
         if sync:
@@ -63,7 +64,7 @@ class Disk:
             self._process.enter(callback)
         self._busy = bool(self._tasks)
         if self._busy:
-            self._process.soon(self._write)
+            self._soon(self._write)
 
     def crash(self, power_cut):
         """Queued tasks are lost. A power cut also drops or tears what was written but not synced."""

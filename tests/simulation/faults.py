@@ -14,6 +14,8 @@ class Faults:
         kinds = [kind for kind in KINDS if run.world.directory or kind not in _NEED_DIRECTORY]
         # With only a few kinds in a run, each gets the chance to strike twice in the same place.
         self._kinds = random.sample(kinds, random.randint(1, len(kinds)))
+        if run.focus.get("fault") in kinds:
+            self._kinds, self._rate = [run.focus["fault"]], 0.04
 
     @property
     def healed(self):
@@ -28,7 +30,10 @@ class Faults:
         if kind in ("lost frame", "doubled frame"):
             self._note(kind, pipe)
             return [] if kind == "lost frame" else [frame, frame]
-        self._clock.at(self._clock.now + 2 * self._clock.moment(), partial(self._strike, kind, pipe))
+        self._clock.at(
+            self._clock.now + 2 * self._clock.moment(self._random.choice(["network", "disk"])),
+            partial(self._strike, kind, pipe),
+        )
         return [frame]
 
     def _strike(self, kind, pipe):

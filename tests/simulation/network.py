@@ -52,7 +52,7 @@ class Network:
         for subscription in self._subscriptions:
             reachable = self.apart_until(broker.name, subscription.process.name) <= self.clock.now
             if reachable and self.clock.random.random() < 0.8:
-                subscription.process.soon(subscription.hint)
+                subscription.process.soon("network", subscription.hint)
 
 
 class _Subscription:
@@ -84,7 +84,7 @@ class Pipe:
 
     def put(self, item, size=0):
         if not self.swallows:
-            self._busy_until = max(self._busy_until, self._clock.now + self._clock.moment())
+            self._busy_until = max(self._busy_until, self._clock.now + self._clock.moment("network"))
             if rate := self._network.bytes_per_second.get(self.connection.client.name):
                 self._busy_until += size / rate
             self._queue.append(item)
@@ -149,7 +149,7 @@ class Connection:
             self.server = self.network.listeners.get(self.address)
             if self.server is None:
                 self.server_closed = True
-                self.client.soon(partial(self._hang_up, Hangup.REFUSED))
+                self.client.soon("network", partial(self._hang_up, Hangup.REFUSED))
         elif item is _CLOSE:
             self.server_closed = True
         elif self.server.alive:

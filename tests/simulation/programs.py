@@ -1,4 +1,4 @@
-"""What the simulated users do. Each program is a generator for `Worker.follow`, and reports to the referee."""
+"""What the simulated users do. Each is a generator for `Worker.follow`, and reports to the referee."""
 
 import numpy as np
 

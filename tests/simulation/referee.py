@@ -11,6 +11,7 @@ from syncline.nodes.shard import Shard
 from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
 
+from .attendance import Attendance
 from .history import History, near, require
 
 
@@ -36,6 +37,7 @@ class Referee:
         self._uploads = defaultdict(dict)  # (sender, seq) -> (shard, part) -> frame
         self._owed = {}  # sender -> what its pushes' codec has dropped so far
         self._sent = defaultdict(list)  # sender -> (version, decoded values)
+        self._attendance = Attendance()
         self.stale = Counter()  # by sender
         execute = Shard.execute
         world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
@@ -78,6 +80,7 @@ class Referee:
             if logged.index == len(self.log) + 1:
                 self.log.append(logged)
                 self._follow(logged.entry)
+                self._attendance.follow(logged)
             require(self.log[logged.index - 1 :][:1] == [logged], "the log forked: an entry was lost")
         execute(shard, order)
         if logged and isinstance(commit := logged.entry, m.Commit):

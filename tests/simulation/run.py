@@ -15,6 +15,7 @@ from syncline.runtime import channel, lane
 from syncline.runtime.limits import Limits
 from syncline.runtime.rules import RULES, TrimmedMean
 
+from .attendance import ENDLESS_GRACE
 from .faults import KINDS, Faults
 from .history import require
 from .programs import STATE, User, drawn
@@ -39,14 +40,17 @@ EXPECTED = [
 ]
 
 
-def simulate(seed, trace=lambda clock, pipe, event: None):
-    """Raises if a promise is broken. Returns counts of what happened, and a fingerprint of when."""
+def simulate(seed, trace=lambda clock, pipe, event: None, focus=None):
+    """Raises if a promise is broken. Returns counts of what happened, and a fingerprint of when.
+
+    `focus` fixes some of what the seed would choose, such as {"mode": "async"}.
+    """
     gc.disable()  # so that one cheap young collection frees the run, and closes its files
     try:
         with tempfile.TemporaryDirectory(prefix="syncline-simulation-") as directory:
-            world = World(Path(directory), seed=seed, liveness=_LIVENESS, pace=0.02)
+            world = World(Path(directory), seed=seed, liveness=_LIVENESS)
             with world:
-                run = Run(world, seed, trace)
+                run = Run(world, seed, trace, focus or {})
                 run.play()
                 return run.outcome()
     except Exception as error:
@@ -59,8 +63,9 @@ def simulate(seed, trace=lambda clock, pipe, event: None):
 
 
 class Run:
-    def __init__(self, world, seed, trace):
+    def __init__(self, world, seed, trace, focus):
         self.world, self._clock, self.trace = world, world.clock, trace
+        self.focus = focus
         self.numbers = np.random.default_rng(seed)
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
@@ -71,8 +76,12 @@ class Run:
         world.network.tap = self._tap
 
     def _choose(self, random):
+        def pick(name, choices):
+            return self.focus.get(name, random.choice(choices))
+
         world = self.world
-        world.shards = random.choice([1, 1, 2, 2, 3, 4])
+        self._clock.paces = {kind: random.choice([0.003, 0.02, 0.05]) for kind in self._clock.paces}
+        world.shards = pick("shards", [1, 1, 2, 2, 3, 4])
         world.directory = world.directory if random.random() < 0.85 else None
         world.limits = Limits(staged_memory_bytes=random.choice([0, 500, 1 << 20]))
         trainers = random.randint(2, 3)
@@ -80,15 +89,15 @@ class Run:
         if random.random() < 0.3:
             self._programs["watcher"] = User.watcher
         self._launch = random.choice(["", "launched"])
-        mode = random.choice(["rounds", "rounds", "async"])
-        rule = random.choice([name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
+        mode = pick("mode", ["rounds", "rounds", "async"])
+        rule = pick("rule", [name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
         self.options = {
             "mode": mode,
             "rule": TrimmedMean(trim=0.4) if rule == "trimmed_mean" else rule,  # so that three are trimmed
-            "codec": random.choice(["raw", *CODECS]),
+            "codec": pick("codec", ["raw", *CODECS]),
             "workers": random.choice([1, trainers]),
-            "grace": random.choice([0.3, 2.0, 1000.0]),
-            "staleness": random.choice([None, 0, 2]) if mode == "async" else None,
+            "grace": pick("grace", [0.3, 2.0, ENDLESS_GRACE]),
+            "staleness": pick("staleness", [None, 0, 2]) if mode == "async" else None,
         }
         chosen = self.options | {"rule": rule, "shards": world.shards}
         self._clock.fired.update(f"{name} {value}" for name, value in chosen.items())
@@ -159,6 +168,8 @@ class Run:
                 return f"{broker.name} still keeps deltas"
             if leader and any(s._offers or s.record.members or s.senders for s in leader.states.values()):
                 return "the leader still waits for workers or deltas"
+            if leader and len(leader.log._tail) > 1:
+                return "the leader still keeps entries that every shard has"
         return None
 
     def _audit(self):

@@ -26,11 +26,11 @@ LEADER = "tcp://shard0:7700"
 class World(ExitStack):
     """Use it in `with`. Without a `directory`, its brokers keep nothing."""
 
-    def __init__(self, directory=None, *, seed=0, shards=1, liveness=15.0, limits=None, pace=0.001):
+    def __init__(self, directory=None, *, seed=0, shards=1, liveness=15.0, limits=None):
         super().__init__()
         self.directory, self.shards, self.liveness = directory, shards, liveness
         self.limits = limits or Limits()
-        self.clock = Clock(seed, pace)
+        self.clock = Clock(seed)
         self.network = Network(self.clock)
         self.brokers = {}
         self.callback(self.kill_brokers)
@@ -102,7 +102,7 @@ class Broker(Process):
 
     def spill(self, record, done):
         self.clock.fired["spill"] += 1
-        self.soon(partial(done, self._spill.append(record)))
+        self.soon("disk", partial(done, self._spill.append(record)))
 
     def stopped(self, error):
         self.error = error

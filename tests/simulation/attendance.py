@@ -1,0 +1,53 @@
+"""Whom each version had to wait for, worked out from the log alone."""
+
+from dataclasses import dataclass, field
+
+from syncline.protocol import messages as m
+
+from .history import require
+
+ENDLESS_GRACE = 1000.0  # longer than any run
+
+
+@dataclass
+class _Roll:
+    options: m.Options
+    pushes: dict = field(default_factory=dict)  # by member
+    excused: set = field(default_factory=set)  # whose delta was refused in this round
+
+
+class Attendance:
+    def __init__(self):
+        self._rolls = {}
+        self._epoch = None
+
+    def follow(self, logged):
+        if logged.epoch != self._epoch:  # a leader that restarts counts pushes afresh
+            self._epoch = logged.epoch
+            for roll in self._rolls.values():
+                roll.pushes = dict.fromkeys(roll.pushes, 0)
+        entry = logged.entry
+        if isinstance(entry, m.Create) and entry.definition.options.grace == ENDLESS_GRACE:
+            self._rolls[entry.state] = _Roll(entry.definition.options)
+        elif (roll := self._rolls.get(getattr(entry, "state", None))) is None:
+            return
+        elif isinstance(entry, m.Join) and entry.name is not None:
+            roll.pushes[entry.sender] = min(roll.pushes.values(), default=0)
+        elif isinstance(entry, m.Leave):
+            del roll.pushes[entry.sender]
+        elif isinstance(entry, m.Drop):
+            roll.excused.add(entry.receipt.sender)
+        elif isinstance(entry, m.Commit) and not entry.replace:
+            _count(roll, {delta.sender for delta in entry.deltas})
+
+
+def _count(roll, senders):
+    if roll.options.mode == "rounds":
+        require(roll.pushes.keys() <= senders | roll.excused, "a round closed without a live worker")
+        roll.excused.clear()
+    elif roll.options.staleness is not None:
+        for sender in senders & roll.pushes.keys():
+            # The slowest's next delta may be among those that are released together.
+            lead = roll.pushes[sender] - min(roll.pushes.values())
+            require(lead <= roll.options.staleness, "a worker ran further ahead than `staleness` allows")
+            roll.pushes[sender] += 1
