@@ -50,10 +50,12 @@ def recover(store: Store, timers: Timers) -> tuple[Shard, deque[Logged]]:
                 shard.execute(Order(message))
                 if shard.ledger.shards > 1 and shard.index == 0:
                     tail.append(message)
-    except (ProtocolError, msgspec.MsgspecError) as error:
+    except StorageError:
+        raise
+    except Exception as error:  # records are not validated again, so a senseless one can fail in any way
         raise StorageError(
-            f"{store.directory} holds a history that this syncline cannot follow: {error}"
-        ) from None
+            f"{store.directory} holds a history that this syncline cannot follow: {error!r}"
+        ) from error
     return shard, tail
 
 
