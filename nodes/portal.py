@@ -87,6 +87,9 @@ class Portal:
             Connection(self._host, self._target.address, self._hello, self._timeout, self.timers)
         )
 
+        connection = self.core.connection
+        self._host.shards = lambda: len(connection.welcome.shards) if connection.welcome else 1
+
     def _fail(self, error: Exception) -> None:
         """A job that raised never ends, so its call cannot be left to end by itself."""
         if not isinstance(error, Error):

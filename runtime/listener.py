@@ -14,8 +14,9 @@ from zmq.utils import z85
 
 from ..protocol.errors import UsageError
 from ..protocol.frames import Frame
+from .fairness import level
 from .keys import Keys, public_key, split_address
-from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket
+from .sockets import DONTWAIT, LINGER_MS, Context, Reader, descriptor_of, make_socket
 
 _SNDMORE = int(zmq.SNDMORE) | DONTWAIT
 _QUEUED_REPLIES = 100_000  # far more than a peer's credit admits
@@ -133,12 +134,16 @@ class Listener:
         )
         self._gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
-    def start(self, on_frame: Callable[[Hashable, Frame], None]) -> None:
+    def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[Hashable], int]) -> None:
+        """`shards` gives their number for a new connection, and 0 for a known one."""
+
         def read() -> None:
             route, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, copy=False)
             whole = not frame.more
             while frame.more:
                 frame = router.recv(DONTWAIT, copy=False)
+            if count := shards(route):
+                level(descriptor_of(frame), count)
             on_frame(route, frame.buffer if whole else b"")
 
         router = self._router

@@ -67,6 +67,7 @@ class LoopHost:
     ) -> None:
         self._thread, self._loop, self._credentials, self._failed = thread, thread.loop, credentials, failed
         self.timers_run = True
+        self.shards: Callable[[], int] = lambda: 1  # among which a new connection shares the link
 
     def guarded(self, callback: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -104,7 +105,7 @@ class LoopHost:
         self, address: str, on_frame: Callable[[Frame], None], on_hangup: Callable[[Hangup], None]
     ) -> Wire:
         callbacks = partial(self.guarded, on_frame), partial(self.guarded, on_hangup)
-        return Dealer(self._thread.context, self._loop, address, self._credentials, *callbacks)
+        return Dealer(self._thread.context, self._loop, address, self._credentials, *callbacks, self.shards())
 
     def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
         return Subscriber(

@@ -11,6 +11,7 @@ import zmq
 
 from ..protocol.errors import LimitError, UsageError
 from ..protocol.frames import Frame
+from .fairness import level
 from .host import Hangup
 from .keys import Credentials, public_key, split_address
 
@@ -43,6 +44,13 @@ def _secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
         socket.curve_serverkey = credentials.broker_public.encode()
         socket.curve_secretkey = credentials.secret.encode()
         socket.curve_publickey = public_key(credentials.secret).encode()
+
+
+def descriptor_of(frame: zmq.Frame) -> int:
+    """The connection that a frame came on, or -1."""
+    with suppress(zmq.ZMQError):
+        return int(frame.get(zmq.SRCFD))
+    return -1
 
 
 class Reader:
@@ -88,7 +96,9 @@ class Dealer:
         credentials: Credentials | None,
         on_frame: Callable[[Frame], None],
         on_hangup: Callable[[Hangup], None],
+        shards: int,
     ) -> None:
+        self._shards = shards
         self._loop, self._address, self._on_frame, self._on_hangup = loop, address, on_frame, on_hangup
         self._socket = socket = make_socket(context, zmq.DEALER, address, _LARGEST_REPLY_BYTES)
         socket.reconnect_ivl, socket.connect_timeout, socket.tcp_maxrt = -1, 3000, 20_000
@@ -124,7 +134,11 @@ class Dealer:
             self._socket.close(LINGER_MS if self._connected and not self._ending else 0)
 
     def _read(self) -> None:
-        self._on_frame(self._socket.recv(DONTWAIT, copy=False).buffer)
+        frame = self._socket.recv(DONTWAIT, copy=False)
+        if self._shards:
+            level(descriptor_of(frame), self._shards)
+            self._shards = 0
+        self._on_frame(frame.buffer)
 
     def _read_event(self) -> None:
         event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
