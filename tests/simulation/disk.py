@@ -11,7 +11,7 @@ class Disk:
         self.id, self.segment = store.id, store.segment
         self._tasks = []  # (work, done); no work means a sync
         self._busy = False
-        self._durable_bytes = self._journal().stat().st_size
+        self._durable_bytes = os.path.getsize(self._journal())
 
     def append(self, record, done=None):
         self._add(partial(self._store.append, record), done)
@@ -32,11 +32,11 @@ class Disk:
         self.sync(partial(self._soon, write))
 
     def _journal(self):
-        return self._store.directory / f"journal-{self._store.segment:010}"
+        return f"{self._store.directory}/journal-{self._store.segment:010}"
 
     def _rotate(self):
         self._store.rotate()
-        self._durable_bytes = self._journal().stat().st_size
+        self._durable_bytes = os.path.getsize(self._journal())
 
     def _add(self, work, done):
         self._tasks.append((work, done))
@@ -58,7 +58,7 @@ class Disk:
 
     def _finish(self, sync, callbacks):
         if sync:
-            self._durable_bytes = self._journal().stat().st_size
+            self._durable_bytes = os.path.getsize(self._journal())
             self._store.sync()
         for callback in callbacks:
             self._process.enter(callback)
@@ -69,7 +69,7 @@ class Disk:
     def crash(self, power_cut):
         """Queued tasks are lost. A power cut also drops or tears what was written but not synced."""
         clock, path = self._process.clock, self._journal()
-        durable, written = self._durable_bytes, path.stat().st_size
+        durable, written = self._durable_bytes, os.path.getsize(path)
         self._store.close()
         os.truncate(path, written)  # closing adds a seal, which a crash would not
         if not power_cut or written == durable:
@@ -78,7 +78,7 @@ class Disk:
         clock.fired[damage] += 1
         at = clock.random.randrange(durable, written)
         if damage == "hole in a write":
-            with path.open("r+b") as file:
+            with open(path, "r+b") as file:
                 file.seek(at)
                 file.write(bytes(min(16, written - at)))
         else:

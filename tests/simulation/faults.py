@@ -23,7 +23,7 @@ class Faults:
 
     def meddle(self, pipe, message, frame):
         """The frames that travel in place of this one."""
-        rate = self._rate / 10 if isinstance(message, Ping | Report) else self._rate
+        rate = self._rate / 10 if isinstance(message, (Ping, Report)) else self._rate
         if self.healed or self._random.random() >= rate:
             return [frame]
         kind = self._random.choice(self._kinds)

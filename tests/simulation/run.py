@@ -2,7 +2,6 @@
 
 import gc
 import tempfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from syncline.nodes import archive, broker_core, checkpoints, led_state
 from syncline.protocol import frames, layout
 from syncline.protocol.codecs import CODECS
 from syncline.protocol.frames import decode
+from syncline.protocol.messages import Ping
 from syncline.runtime import channel, lane
 from syncline.runtime.limits import Limits
 from syncline.runtime.rules import RULES, TrimmedMean
@@ -121,9 +121,10 @@ class Run:
 
     def _tap(self, pipe, frame):
         message, connection = decode(frame), pipe.connection
-        self._fingerprint = zlib.crc32(b"%a" % self._clock.now, self._fingerprint)
+        self._fingerprint = hash((self._fingerprint, self._clock.now))
         self.trace(self._clock, pipe, message)
-        self.referee.overhear(connection.address, message, frame)
+        if not isinstance(message, Ping):
+            self.referee.overhear(connection.address, message, frame)
         return self.faults.meddle(pipe, message, frame)
 
     def start_broker(self, index):
