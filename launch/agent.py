@@ -219,7 +219,9 @@ def _locate(command: list[bytes]) -> list[bytes]:
         if not (os.path.isdir(package) or os.path.isfile(f"{package}.py") or find_spec(package)):
             raise UsageError(f"{sys.executable} has no module {package}.")
         return python + command
-    if not name.endswith(".py") and (program := shutil.which(name) or shutil.which(f"./{name}")):
+    # ssh does not activate the environment, whose programs lie beside its Python.
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path(), os.curdir])
+    if not name.endswith(".py") and (program := shutil.which(name, path=path)):
         return [os.fsencode(program), *command[1:]]
     if os.path.isfile(name):
         return [*python, b"--", *command]

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,7 +58,8 @@ class Carrier:
                 await asyncio.wait_for(self.process.wait(), seconds)
         finally:
             if self.process.returncode is None:
-                self.process.terminate()
+                with suppress(ProcessLookupError):  # terminate() may reap it behind asyncio's back
+                    os.kill(self.process.pid, signal.SIGTERM)
         with suppress(TimeoutError):
             await asyncio.wait_for(self.process.wait(), 1)
         with self._stderr:

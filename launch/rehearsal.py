@@ -24,9 +24,9 @@ async def rehearse(plan: Plan) -> None:
     for site in survey.sites:
         if not site.problems:
             print(printable(f"{site.name}: {_describe(site, survey, plan)}"))
+    raise_problems(survey.sites)
     for note in survey.notes:
         print(printable(note))
-    raise_problems(survey.sites)
 
 
 def _without_copying(plan: Plan) -> Plan:

@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ..protocol.errors import UnreachableError
 from .orders import Death
 
 # An error this soon after a restart for an error is the script's, not the weather's.
@@ -78,6 +79,9 @@ class Supervision:
             process.phase = Phase.DONE
             if death.code and not process.is_worker:
                 self._fail(Ending(exit_code(death), f"While stopping, {describe(process, death)}."))
+            return False
+        if self.is_stopping and UnreachableError.__name__ in death.last_line:
+            process.phase = Phase.ABANDONED  # it was still starting when the broker ended
             return False
         if process.is_worker and self._broker_is_away():
             return True  # not its fault, so it costs nothing

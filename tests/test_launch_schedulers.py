@@ -84,17 +84,31 @@ def places(output):
     return sorted(re.findall(r"rank (\d+ of \d+ on \w+) is", output))
 
 
-def test_the_sbatch_example_places_a_worker_for_each_task(slurm, tmp_path):
-    log = tmp_path / "job.log"
-    succeeded(on(slurm, "sbatch", "--output", log, SBATCH, "count.py", 12, directory=tmp_path))
-    eventually(lambda: not on(slurm, "squeue", "--noheader").stdout, context=log.read_text)
-    output = log.read_text()
-    assert "JobState=COMPLETED" in on(slurm, "scontrol", "show", "job").stdout, output
-    assert places(output) == ["0 of 4 on one", "1 of 4 on one", "2 of 4 on two", "3 of 4 on two"]
-    assert "with shards on one, two" in output
-    assert output.count("ends at 12") == 4
-    succeeded(on(slurm, "syncline", "export", "model", "-o", "model", directory=tmp_path))
-    assert counted(tmp_path / "model") == 12
+def test_the_sbatch_example_places_a_worker_for_each_task_and_resumes_when_requeued(slurm, tmp_path):
+    def here(*argv):
+        return succeeded(on(slurm, *argv, directory=tmp_path))
+
+    def wait_for(condition):
+        eventually(condition, context=log.read_text)
+
+    (log := tmp_path / "job.log").touch()
+    job = here(
+        "sbatch", "--parsable", "--output", log, "--open-mode=append", SBATCH, "count.py", "inf"
+    ).strip()
+    wait_for(lambda: "has version 3" in log.read_text())
+    assert places(log.read_text()) == ["0 of 4 on one", "1 of 4 on one", "2 of 4 on two", "3 of 4 on two"]
+    assert "with shards on one, two" in log.read_text()
+
+    here("scontrol", "requeue", job)
+    wait_for(lambda: here("squeue", "--noheader", "--format=%T") == "PENDING\n")
+    here("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_for(lambda: len(places(log.read_text())) == 8)
+    assert all(int(start) >= 12 for start in re.findall(r"starts at (\d+)", log.read_text())[4:])
+
+    here("syncline", "stop")
+    wait_for(lambda: "JobState=COMPLETED" in here("scontrol", "show", "job"))
+    here("syncline", "export", "model", "-o", "model")
+    assert counted(tmp_path / "model") >= log.read_text().count("has version")
 
 
 def test_workers_take_their_ranks_from_srun(slurm, tmp_path):

@@ -1,6 +1,7 @@
 """Runs across network namespaces, through a real OpenSSH server on each."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -201,6 +202,31 @@ def test_a_host_with_a_shard_is_lost_and_comes_back_and_the_run_resumes_on_other
     assert "Moving the states from 3 to 1 shards" in result.stderr
     assert exported(desk) == samples + 4
     assert [len(list(m.home.glob("**/shard-*/store.json"))) for m in (one, two)] == [1, 0]
+
+
+def test_a_host_that_was_only_cut_off_never_runs_a_rank_twice(hosts):
+    desk, one, _ = hosts
+    (one.home / "alone.py").write_text(
+        "import fcntl, time\n"
+        "fcntl.flock(lock := open('lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+        "print('alone')\n"
+        "time.sleep(150)\n"
+    )
+    with running(desk, "--hosts", "one", "--no-shard", "one", "alone.py") as run:
+        run.expect(r"\] alone")
+        # The host's end of the connection notices nothing, as after a NAT timeout.
+        for machine, program, number in [(one, "sshd", signal.SIGSTOP), (desk, "ssh", signal.SIGKILL)]:
+            for pid, argv in machine.processes().items():
+                if argv[0].startswith(program):
+                    os.kill(pid, number)
+        run.expect(r"\] alone", 2)
+        assert "Restarting" not in run.output
+
+
+def test_a_program_of_the_environment_is_found_on_a_bare_path(hosts):
+    assert on(hosts["desk"], "ssh", "one", "syncline --version").returncode == 127
+    result = on(hosts["desk"], "syncline", "run", "--hosts", "one", "--shards", 1, "syncline", "--version")
+    assert succeeded(result) == f"[0] syncline {version('syncline')}\n"
 
 
 @pytest.mark.parametrize("broker", [[], ["--broker-host", "two"]], ids=["here", "on a host"])

@@ -88,6 +88,17 @@ def test_after_a_stop_nothing_is_restarted_and_lingering_workers_get_a_minute():
     assert run.ending(now=60).code == 0
 
 
+def test_after_a_stop_missing_the_broker_is_no_failure_but_another_error_is():
+    for words, code in [
+        ("syncline.protocol.errors.UnreachableError: no broker", 0),
+        ("OSError: disk full", 1),
+    ]:
+        run, _, a = supervise(workers=1)
+        run.stopped(now=0)
+        assert not run.died(a, Death(1, words), now=30)
+        assert run.ending(now=30).code == code
+
+
 def test_a_broker_that_fails_its_last_checkpoint_fails_the_run():
     run, broker, a = supervise(workers=1)
     run.died(a, DONE, now=1)
