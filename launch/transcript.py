@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import re
 import shutil
 import sys
 import threading
@@ -68,10 +69,12 @@ class Transcript:
         if not output.is_stderr and (reader := self.readers.get(output.name)):
             for line in output.lines:
                 reader(line.decode(errors="replace"))
-        elif self._verbose or output.name.startswith("rank "):
+        elif output.name.startswith("rank "):
             self._backlog.put((output.is_stderr, text))
-            while self._backlog.qsize() > MAX_BACKLOG:
-                await asyncio.sleep(0.005)
+        elif self._verbose:  # a broker's routine stays in its log
+            self._backlog.put((True, re.sub(rb"(?m)^\[[^]]*\] \S+ INFO .*\n", b"", text)))
+        while self._backlog.qsize() > MAX_BACKLOG:
+            await asyncio.sleep(0.005)
 
     async def drain(self) -> None:
         while self._backlog.qsize():

@@ -68,6 +68,7 @@ def test_workers_get_their_ranks_arguments_and_share_of_the_cores_and_no_foreign
         assert f"[{rank}] aside\n" in result.stderr
     assert sorted(succeeded(cli("logs", "--rank", 1)).splitlines()) == [lines[1][4:], "aside"]
     assert set(lines) < set(succeeded(cli("logs")).splitlines())
+    assert "INFO" not in result.stderr
     assert "Rank 2" in complaint(cli("logs", "--rank", 2), 2)
 
 
@@ -178,8 +179,10 @@ def test_a_run_resumes_only_when_given_its_directory_and_with_any_number_of_shar
 
 
 def test_a_broker_that_keeps_no_states_is_not_restarted():
-    with running("--no-durable", "count.py", "inf") as run:
+    with running("--no-durable", "--broker-option", "liveness=90", "count.py", "inf") as run:
         run.expect_progress(0)
+        (command,) = map(descendants(run.process.pid).get, brokers_of(run))
+        assert ("--liveness=90" in command, "--dir" in command) == (True, False)
         os.kill(*brokers_of(run), signal.SIGKILL)
         assert "The run failed: broker was killed by SIGKILL" in run.finish(137)
 

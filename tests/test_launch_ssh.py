@@ -229,12 +229,15 @@ def test_a_program_of_the_environment_is_found_on_a_bare_path(hosts):
     assert succeeded(result) == f"[0] syncline {version('syncline')}\n"
 
 
-@pytest.mark.parametrize("broker", [[], ["--broker-host", "two"]], ids=["here", "on a host"])
+@pytest.mark.parametrize("broker", [[], ["--broker-host", "hidden"]], ids=["here", "on a host"])
 def test_a_tunnel_reaches_a_broker_behind_a_firewall(hosts, broker):
     for machine in hosts:
         refuse_connections(machine)
-    result = on(hosts["desk"], "syncline", "run", "--hosts", "one,two", *broker, "--tunnel", "count.py", 6)
+    (hosts["desk"].home / "config").write_text("Host hidden\n  HostName two\n  ProxyJump one\n")
+    flags = ["--ssh-config", "config", "--hosts", "one,hidden", *broker, "--tunnel"]
+    result = on(hosts["desk"], "syncline", "run", *flags, "count.py", 6)
     assert succeeded(result).count("ends at 6") == 2
+    assert exported(hosts["desk"]) == 6
     eventually(lambda: not any(machine.processes() for machine in hosts), 15)
 
 
