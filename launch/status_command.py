@@ -1,17 +1,20 @@
 """`syncline status`."""
 
 import json
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .target import TIMEOUT, BrokerOption, KeyOption, RunOption, TimeoutOption, locate
+from .target import TIMEOUT, BrokerOption, KeyOption, RunOption, TimeoutOption, locate, named_broker
 
 if TYPE_CHECKING:
     from ..protocol.status import Status
 
 FRAME_SECONDS = 0.25  # an async state can announce thousands of versions a second
+RESTART_SECONDS = 600.0  # a live run brings its broker back
 
 
 def status(
@@ -27,7 +30,10 @@ def status(
     import asyncio
 
     from ..nodes.client import connect
+    from .runs import find_run
 
+    if run := find_run(directory) if watch and named_broker(broker, directory) is None else None:
+        directory, timeout = run, max(timeout, RESTART_SECONDS)
     address = locate(broker, directory)
 
     async def statuses() -> AsyncIterator["Status"]:
@@ -39,7 +45,24 @@ def status(
                 yield each
                 await asyncio.sleep(FRAME_SECONDS)
 
-    asyncio.run(_print_json(statuses()) if as_json else _show(statuses(), timers, watch))
+    showing = _print_json(statuses()) if as_json else _show(statuses(), timers, watch)
+    asyncio.run(_while_live(run, showing) if run else showing)
+
+
+async def _while_live(run: Path, showing: Coroutine[None, None, None]) -> None:
+    """A run that finishes takes its broker with it, which is no failure of the view."""
+    import asyncio
+
+    from .runs import find_run
+
+    view = asyncio.create_task(showing)
+    while not view.done() and find_run(run):
+        await asyncio.wait([view], timeout=FRAME_SECONDS)
+    if view.cancel():
+        await asyncio.wait([view])
+        logging.getLogger("syncline").info("The run has ended.")
+    else:
+        view.result()
 
 
 async def _print_json(statuses: AsyncIterator["Status"]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -17,6 +17,7 @@ from .terminal import printable, show_bytes, show_duration
 CURVE_ROWS = 6
 CURVE_COLUMNS = 64
 LIVE_WORKERS = 16
+NAME_COLUMNS = 16  # the least room for names
 PIPE_WIDTH = 400  # a pipe has no edge, so nothing should be folded for it
 
 
@@ -48,7 +49,7 @@ def render(status: Status, console: Console, *, timers: bool = False, live: bool
 
 def timer_table(rows: Iterable[tuple[str, Mapping[str, float]]]) -> Table:
     """Seconds and share per phase."""
-    table = _table(["seconds"], PHASES)
+    table = _table(["seconds, share"], PHASES)
     for name, seconds in rows:
         total = sum(seconds.values()) or math.inf
         spent = (seconds.get(phase, 0.0) for phase in PHASES)
@@ -120,20 +121,29 @@ def _worker_table(workers: list[WorkerStatus], awaited: set[str]) -> Table:
 
 
 def _shard_table(status: Status) -> Table:
-    table = _table(["shard", "address", "link"], ["sent", "received"])
+    table = _table(["address", "shard", "link"], ["sent", "received"])
     for shard in status.shards:
         link = Text("up") if shard.up else Text("DOWN", "bold red")
         traffic = show_bytes(shard.bytes_sent), show_bytes(shard.bytes_received)
-        table.add_row(str(shard.index), _text(shard.address), link, *traffic)
+        table.add_row(_text(shard.address), str(shard.index), link, *traffic)
     return table
 
 
+class _Table(Table):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """A narrow terminal loses the last columns whole, since a figure cut short would mislead."""
+        widths = [2 + max(map(len, map(str, [each.header, *each.cells]))) for each in self.columns[1:]]
+        while widths and NAME_COLUMNS + sum(widths) > options.max_width:
+            del widths[-1], self.columns[-1]
+        return super().__rich_console__(console, options)
+
+
 def _table(words: Sequence[str], numbers: Sequence[str]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in words:
-        table.add_column(heading, overflow="fold")
-    for heading in numbers:
-        table.add_column(heading, justify="right", no_wrap=True)
+    """The first column holds names, and folds a long one."""
+    table = _Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(words[0], overflow="fold")
+    for heading in [*words[1:], *numbers]:
+        table.add_column(heading, justify="right" if heading in numbers else "left", no_wrap=True)
     return table
 
 

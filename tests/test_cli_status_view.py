@@ -24,13 +24,18 @@ def test_the_view_gives_each_state_worker_and_shard_its_figures():
     lines = squeezed(shown(status, width=80, timers=True))
     assert {
         "broker up 2 min 5 s durable",
-        "1 tcp://10.0.0.2:7700 DOWN 30 B 40 B",
+        "tcp://10.0.0.2:7700 1 DOWN 30 B 40 B",
         "shard 1 - - - - 5.0 100% -",
         "model version 42 loss 0.3125 5,376 samples rounds, diloco, q4 992 kB",
         "rank 0 on box working 1,234 25% 1.5 MB 1 MB 0.5 s ago",
         "rank 0 on box 3.0 75% - - 1.0 25% - -",
         "waiting up to 9 s for rank 0 on box",
     } <= set(lines)
+
+
+def test_a_narrow_terminal_loses_columns_and_keeps_a_worker_on_one_line():
+    lines = squeezed(shown(status_of([worker_status(0)]), width=50, timers=True))
+    assert {"rank 0 on box working 1,234 25%", "rank 0 on box 3.0 75% - - 1.0 25%"} <= set(lines)
 
 
 def test_names_cannot_move_the_cursor_forge_a_line_or_act_as_markup():
