@@ -207,7 +207,9 @@ def scatter(data: Array, keep: int, out: Array) -> None:
     kept[: len(codes)] = codes
     _dequantize(kept.reshape(-1, keep), 127, scales)
     out[:] = 0
-    out[np.arange(len(codes)) // keep * SPARSE_BLOCK + indices] = kept[: len(codes)]
+    for block in range(len(scales)):
+        slots = slice(block * keep, min((block + 1) * keep, len(codes)))
+        out[block * SPARSE_BLOCK :].put(indices[slots], kept[slots])
 
 
 def nesterov(mean: Array, velocity: Array, change: Array, lr: float, momentum: float) -> None:

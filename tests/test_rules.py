@@ -111,7 +111,7 @@ def test_diloco_is_pytorchs_nesterov_sgd_on_the_negated_mean():
 
 @each_dtype
 def test_the_check_values(dtype):
-    assert merged(Mean(), [1, 3], [1, 2], dtype) == pytest.approx(7 / 3, rel=2 * np.finfo(dtype).eps)
+    assert abs(merged(Mean(), [1, 3], [1, 2], dtype) - 7 / 3) < 4 * np.finfo(dtype).eps
     assert merged(TrimmedMean(trim=0.25), [0.5, 1, 2, 100], dtype=dtype) == 1.5
     assert merged(Median(), [100, 1, 2], [9, 1, 1], dtype) == 2
     assert merged(Sum(lr=0.5), [1, 3], [1, 2], dtype) == 2
