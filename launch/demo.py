@@ -13,7 +13,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ..nodes.learners import MLP, Dataset
+from ..nodes.learners.datasets import Dataset
+from ..nodes.learners.mlp import MLP
 from ..protocol.codecs import make_codec
 from ..protocol.errors import UsageError
 from .demo_worker import BATCH, Plan, Report
@@ -32,14 +33,13 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
     make_codec(codec)
     data = Dataset.read(source) if source else Dataset.generate(train=30_000)
     plan = _plan(data, workers, codec, epochs)
+    steps = plan.rounds * plan.steps_per_round
     origin = printable(str(source)) if source else "generated (random patterns in noise)"
     print(
         f"data      {origin}: {len(data.train_labels):,} training and {len(data.test_labels):,} test images"
     )
     print(f"model     MLP {'-'.join(map(str, plan.sizes))}, rule diloco, codec {codec}")
-    print(
-        f"workers   {workers}, each making {plan.rounds} syncs {plan.steps_per_round} steps apart", flush=True
-    )
+    print(f"workers   {workers}, each with {steps:,} steps in {plan.rounds} syncs", flush=True)
 
     model = MLP(plan.sizes)
     with tempfile.TemporaryDirectory(prefix="syncline-demo-") as temporary:

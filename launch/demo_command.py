@@ -20,11 +20,11 @@ def demo(
     epochs: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Passes over the data, in all. Default: 20, or 8 if generated."
+            min=1, metavar="N", help="Passes over the data, in all. Default: 15, or 8 if generated."
         ),
     ] = None,
 ) -> None:
     """Train a small network on several processes, and say what it cost."""
     from .demo import run_demo
 
-    raise typer.Exit(run_demo(workers, data, codec, epochs or (20 if data else 8)))
+    raise typer.Exit(run_demo(workers, data, codec, epochs or (15 if data else 8)))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..nodes.client import connect
-from ..nodes.learners import MLP
+from ..nodes.learners.mlp import MLP
 from ..runtime.identity import rank, world_size
 from ..runtime.rules import DiLoCo
 
