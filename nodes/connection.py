@@ -85,7 +85,7 @@ class Connection:
         self._reported = (0, 0)
         self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic)
         host.call_at(host.now() + (timeout or FIRST_SECONDS), self._judge_outage)
-        host.call_at(host.now() + 1, self._beat)
+        self._plan_beat()
 
     def _hello(self, link: str) -> m.Hello:
         return structs.replace(self._identity, link=link, attempt=next(self.ids))
@@ -197,6 +197,7 @@ class Connection:
                 for party in list(self.parties.values()):
                     party.lose("The broker was restarted without its directory, or with another")
             self.welcome = link.welcome
+            self._plan_beat()  # the one that was planned may come too late for this broker's liveness
             for party in self.parties.values():
                 link.send(party.resumption())
             for asked in self._asked.values():
@@ -294,11 +295,15 @@ class Connection:
 
     # Time
 
-    def _beat(self) -> None:
-        if self._fatal:
+    def _plan_beat(self) -> None:
+        self._next_beat = self.host.now() + (self.welcome.liveness / BEATS if self.welcome else 1)
+        self.host.call_at(self._next_beat, partial(self._beat, self._next_beat))
+
+    def _beat(self, planned: float) -> None:
+        if self._fatal or planned != self._next_beat:
             return
         now = self.host.now()
-        self.host.call_at(now + (self.welcome.liveness / BEATS if self.welcome else 1), self._beat)
+        self._plan_beat()
         for link in [self.control, *self.data.values()]:
             link.beat()
         self._judge_outage()
