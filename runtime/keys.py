@@ -1,6 +1,8 @@
 """Addresses, key files and invites."""
 
 import base64
+import codecs
+import logging
 import os
 import re
 import tempfile
@@ -14,7 +16,10 @@ from zmq.utils import z85
 
 from ..protocol.errors import UsageError
 
+logger = logging.getLogger("syncline")
+
 _INVITE = "syncline://"
+_WRAPPING = " \t\r\n\ufeff\"'`<>."  # what chats, mails and editors put around an invite
 _TCP = re.compile(r"(?:tcp://)?(\*|\[[0-9a-f:.]+(?:%[\w.-]+)?\]|\w[\w.-]*):(\d{1,5})/?", re.I | re.A)
 _FILE_BYTES = 64 << 10
 
@@ -55,15 +60,23 @@ class Keys:
             public_key(keys.broker_secret), public_key(keys.worker_secret)
         except (ValueError, msgspec.MsgspecError, zmq.ZMQError):
             raise UsageError(
-                f"{source} is not a syncline key file. `syncline broker --key FILE` makes one if FILE is missing."
+                f"{source} is not a syncline key file. "
+                "`syncline broker --key FILE` makes one if FILE is missing."
             ) from None
         return keys
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], create: bool = False) -> Self:
+        if str(path).startswith("{") or _is_invite(str(path)):
+            raise UsageError("Give the path of a key file, not a key or an invite itself.")
         if create and not os.path.exists(path):
             cls.generate().save(path)
-        return cls.from_text(_read(path), str(path))
+        if _is_invite(text := _read(path)):
+            raise UsageError(f"{path} is an invite, which is for workers. This needs the broker's key file.")
+        keys = cls.from_text(text, str(path))
+        if os.stat(path).st_mode & 0o077:
+            logger.warning("Other users may be able to read the key file. Run: chmod 600 %s", path)
+        return keys
 
     def to_text(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -71,7 +84,7 @@ class Keys:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a private file, whole. An existing one stays: shards may race to make it."""
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).parent.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=Path(path).parent) as file:
                 file.write(self.to_text() + "\n")
                 file.flush()
@@ -94,14 +107,24 @@ class Keys:
 
 def _read(path: str | os.PathLike[str]) -> str:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read(_FILE_BYTES).strip()
+        with open(path, "rb") as file:
+            data = file.read(_FILE_BYTES)
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's > writes
+        return data.decode("utf-16" if wide else "utf-8-sig").strip()
     except OSError as error:
-        # What was given in place of a path may be a key, so only what looks like a path is repeated.
-        name = "the key file" if str(path).startswith(("{", _INVITE)) else path
+        name = "the key file" if _may_hold_a_key(str(path)) else path
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _may_hold_a_key(text: str) -> bool:
+    """A key or a mangled invite may be typed where a path or an address belongs. No error repeats it."""
+    return len(text) == 40 or bool(re.search(r"[@{]|[\w-]{44}", text))
+
+
+def _is_invite(text: str) -> bool:
+    return text.strip(_WRAPPING).lower().startswith(_INVITE)
 
 
 def normal_address(text: str) -> str:
@@ -109,7 +132,7 @@ def normal_address(text: str) -> str:
         return text
     match = _TCP.fullmatch(text)
     if not match or int(match[2]) > 65535:
-        shown = "That" if "@" in text or len(text) > 60 else repr(text)  # a mangled invite holds a key
+        shown = "That" if _may_hold_a_key(text) else repr(text[:200])
         raise UsageError(
             f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file."
         )
@@ -131,7 +154,8 @@ def beside(leader: str, address: str) -> str:
 
 
 def _parse_invite(text: str) -> Target:
-    token, _, place = "".join(text.split())[len(_INVITE) :].partition("@")  # mail wraps long lines
+    line = "".join(text.strip(_WRAPPING).split())  # mail wraps long lines
+    token, _, place = line[len(_INVITE) :].partition("@")
     if not re.fullmatch(r"[\w-]{86}", token, re.A) or not place:
         raise UsageError("The invite is incomplete. Copy the whole line that `syncline invite` prints.")
     keys = z85.encode(base64.urlsafe_b64decode(token + "==")).decode()
@@ -143,12 +167,14 @@ def parse_target(text: str | os.PathLike[str], key: str | os.PathLike[str] | Key
     text = os.fspath(text).strip()
     if "://" not in text and os.path.isfile(text):
         text = _read(text)
-    target = _parse_invite(text) if text.lower().startswith(_INVITE) else Target(normal_address(text))
+    elif ":" not in text and "/" in text and not _may_hold_a_key(text):
+        raise UsageError(f"Cannot read an invite from {text!r}: there is no such file.")
+    target = _parse_invite(text) if _is_invite(text) else Target(normal_address(text))
     if not key or target.credentials:
         return target
     if isinstance(key, Keys):
         return Target(target.address, key.credentials)
     content = _read(key)
-    if content.lower().startswith(_INVITE):
+    if _is_invite(content):
         return Target(target.address, _parse_invite(content).credentials)
     return Target(target.address, Keys.from_text(content, str(key)).credentials)
