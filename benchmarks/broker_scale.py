@@ -1,0 +1,164 @@
+"""How one broker process bears a restart, many large pushes at once, and many workers.
+
+    python benchmarks/broker_scale.py [restart] [memory] [workers] [--scale 1.0]
+
+Everything is on loopback, and every result is checked. docs/reliability.md has the method and the figures.
+"""
+
+import argparse
+import asyncio
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import syncline
+from syncline.nodes.checkpoints import JOURNAL_BYTES, MERGED_ELEMENTS
+
+MB = 1_000_000
+RESTARTS = 3
+PUSHERS = 32
+ROUNDS = 9
+
+
+class WrongResult(Exception):
+    pass
+
+
+def check(correct, what):
+    if not correct:
+        raise WrongResult(f"The broker gave a wrong {what}.")
+
+
+@contextmanager
+def broker_process(*flags, bind="tcp://127.0.0.1:0"):
+    """Yields its address and pid, and ends it with SIGKILL."""
+    argv = [sys.executable, "-P", "-m", "syncline.launch", "broker", "--bind", bind, *map(str, flags)]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            check(line.startswith("listening on "), "greeting")
+            yield line.split()[-1], process.pid
+        finally:
+            process.kill()
+
+
+async def open_many(stack, address, count, init, **options):
+    """Workers that each have a client, and so connections, of their own."""
+    clients = [await stack.enter_async_context(syncline.connect(address)) for _ in range(count)]
+    first = await clients[0].open("model", init, **options)
+    return [first, *await asyncio.gather(*(client.open("model") for client in clients[1:]))]
+
+
+def read_seconds(directory):
+    start = time.perf_counter()
+    for path in directory.iterdir():
+        path.read_bytes()
+    return time.perf_counter() - start
+
+
+async def restart(scale):
+    elements = int(100 * MB * scale) // 4
+    delta = {"w": np.random.default_rng(0).standard_normal(elements, np.float32)}
+    for rule, codec, bits in [("mean", "raw", 32), ("diloco", "q4", 4.25)]:
+        # The longest replay: one more push would make a checkpoint due. A merge is two passes.
+        pushes = int(min(JOURNAL_BYTES / (100 * MB * bits / 32), MERGED_ELEMENTS / (100 * MB / 2) - 1))
+        with tempfile.TemporaryDirectory() as name:
+            directory = Path(name)
+            async with syncline.Broker(directory) as broker, syncline.connect(broker.address) as client:
+                await client.open("model", delta, rule=rule, codec=codec)
+            with broker_process("--dir", directory) as (address, _):
+                async with syncline.connect(address) as client:
+                    state = await client.open("model")
+                    for _ in range(pushes):
+                        await state.push(delta)
+                    expected = await state.pull()
+            times = [await time_restart(directory, expected) for _ in range(RESTARTS)]
+            size = sum(path.stat().st_size for path in directory.iterdir())
+            print(
+                f"restart, {4 * elements / MB:.0f} MB, {rule}, {codec}, {pushes} versions to replay: "
+                f"{statistics.median(times):.2f} s, worst {max(times):.2f} (target 5); "
+                f"a plain read of its {size / MB:.0f} MB takes {read_seconds(directory):.2f} s"
+            )
+
+
+async def time_restart(directory, expected):
+    """From starting the process until a new client holds the whole state."""
+    start = time.perf_counter()
+    with broker_process("--dir", directory) as (address, _):
+        async with syncline.connect(address) as client:
+            found = await (await client.observe("model")).pull()
+            seconds = time.perf_counter() - start
+    check(found.version == expected.version and np.array_equal(found["w"], expected["w"]), "state")
+    return seconds
+
+
+async def memory(scale):
+    delta = {"w": np.arange(int(25 * MB * scale) // 4, dtype=np.float32) % 1000}
+    for durable in (False, True):
+        with (
+            tempfile.TemporaryDirectory() as directory,
+            broker_process(*["--dir", directory] * durable) as (address, pid),
+        ):
+            async with AsyncExitStack() as stack:
+                states = await open_many(stack, address, PUSHERS, delta, rule="sum")
+                for version in (1, 2, 3):
+                    await asyncio.gather(*(state.push(delta) for state in states))
+                    snapshots = await asyncio.gather(*(state.pull() for state in states))
+                    expected = delta["w"] * (1 + PUSHERS * version)
+                    check(all(np.array_equal(found["w"], expected) for found in snapshots), "sum")
+                peak = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        size = delta["w"].nbytes / MB
+        print(
+            f"memory, {PUSHERS} workers push {size:.0f} MB raw, {'with' if durable else 'no'} directory: "
+            f"peak {peak / MB:.0f} MB (target {5 * size + 400:.0f})"
+        )
+
+
+async def workers(scale):
+    first = None
+    for count in (max(1, int(count * scale)) for count in (125, 250, 500, 1000)):
+        with broker_process() as (address, pid):
+            async with AsyncExitStack() as stack:
+                models = [{"w": np.zeros(1000, np.float32)} for _ in range(count)]
+                states = await open_many(stack, address, count, models[0], rule="sum")
+                # The clock that clock_getcpuclockid() names.
+                times, cpu = [], time.clock_gettime(clock := ~pid << 3 | 2)
+                for number in range(1, ROUNDS + 1):
+                    for model in models:
+                        model["w"] += 1
+                    start = time.perf_counter()
+                    await asyncio.gather(*map(syncline.State.sync, states, models))
+                    times.append(time.perf_counter() - start)
+                    check(all((model["w"] == number * count).all() for model in models), "sum")
+                cpu = (time.clock_gettime(clock) - cpu) / ROUNDS
+        each = statistics.median(times) / count
+        first = first or each
+        print(
+            f"workers {count:4}: {1e3 * each * count:6.1f} ms a round, {1e6 * each:4.0f} µs a worker "
+            f"({each / first:.2f} of the first row), {1e6 * cpu / count:4.0f} µs of the broker's CPU a worker"
+        )
+
+
+def main():
+    parts = {part.__name__: part for part in (restart, memory, workers)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies sizes and numbers of workers")
+    arguments = parser.parse_args()
+    if not set(arguments.parts) <= set(parts) or not 0.001 <= arguments.scale <= 1:
+        parser.error(f"The parts are {', '.join(parts)}, and --scale is from 0.001 to 1.")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # this process plays every worker
+    for name in arguments.parts or parts:
+        asyncio.run(parts[name](arguments.scale))
+
+
+if __name__ == "__main__":
+    main()
