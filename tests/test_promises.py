@@ -238,7 +238,7 @@ def test_nobody_is_evicted_while_one_sync_outlasts_five_liveness_timeouts(world,
 
 
 @pytest.mark.parametrize("direction", ["up", "down", "up down"])
-@pytest.mark.parametrize(("links", "allowed"), [("control", 35), ("data", 245), ("control data", 35)])
+@pytest.mark.parametrize(("links", "allowed"), [("control", 17), ("data", 122), ("control data", 17)])
 def test_work_resumes_by_itself_after_a_connection_is_half_open(world, links, allowed, direction):
     a = Member(world, "a", rule="sum")
     for link, connection in zip(["control", "data"], world.network.connections_of(a), strict=True):
@@ -319,7 +319,7 @@ def test_a_delta_whose_sender_was_away_for_long_is_sent_again_and_counts_once(sh
     sharded.clock.run(1)
     sharded.network.partition("a", None, 199)
     assert sharded.wait(pushed, 210) == 1
-    assert sharded.clock.now > 200
+    assert a.state.exchange.seq == 3  # the first values, the delta that expired, and the same again
     assert list(a.do(a.state.pull())["w"]) == [1, 1, 1, 1]
 
 
@@ -335,6 +335,19 @@ def test_a_worker_that_finishes_waits_for_a_late_starter_and_loads_its_work(worl
     late.do(late.core.close())
     world.wait(finished, 1)
     assert model["w"][0] == 11
+
+
+def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(sharded):
+    a, operator = Member(sharded, "a"), Worker(sharded, "operator")
+    stopped = operator.start(operator.core.stop())
+    sharded.clock.run(100)
+    assert a.core.connection.stopping
+    assert sharded.wait(a.push()) == 1
+    assert seconds_until(sharded, stopped) == pytest.approx(20, abs=1.1)
+    sharded.clock.run(1)
+    assert [(broker.alive, broker.error) for broker in sharded.brokers.values()] == [(False, None)] * 2
+    with pytest.raises(UnreachableError, match="It was stopped"):
+        sharded.wait(a.push(), 7)
 
 
 # Outages

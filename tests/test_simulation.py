@@ -20,7 +20,7 @@ from syncline.runtime.pushing import Pushed
 from syncline.runtime.rounds import Asynchronous, Rounds
 from syncline.runtime.syncing import Synced
 
-SEEDS = 250
+SEEDS = 300
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,9 @@ def _count(roll, senders):
         roll.excused.clear()
     elif roll.options.staleness is not None:
         for sender in senders & roll.pushes.keys():
-            # The slowest's next delta may be among those that are released together.
-            lead = roll.pushes[sender] - min(roll.pushes.values())
-            require(lead <= roll.options.staleness, "a worker ran further ahead than `staleness` allows")
+            # In lock-step a step's deltas still become versions one by one.
+            lead = roll.pushes[sender] + 1 - min(roll.pushes.values())
+            require(
+                lead <= max(1, roll.options.staleness), "a worker ran further ahead than `staleness` allows"
+            )
             roll.pushes[sender] += 1

@@ -105,8 +105,11 @@ class Broker(Process):
         self.soon("disk", partial(done, self._spill.append(record)))
 
     def stopped(self, error):
-        self.error = error
-        self.kill()
+        """Its sockets linger for a moment, so what it has sent still arrives."""
+        self.error, self.alive = error, False
+        self.clock.at(self.now() + 0.5, partial(self.network.bury, self, silently=False))
+        if self._disk:
+            self._disk.crash(power_cut=False)
 
     def kill(self, power_cut=False):
         super().kill(power_cut)
