@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from clusters import Cluster
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -13,3 +14,9 @@ def no_ambient_run(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("SYNCLINE_", "SLURM_", "OMPI_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+async def cluster():
+    async with Cluster() as cluster:
+        yield await cluster.start()
