@@ -40,7 +40,7 @@ def plan(study):
 
 def serve_runs(example):
     """A worker. It stays for many runs, since importing PyTorch takes longer than some of them."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+    sys.path[0] = str(Path(__file__).parents[1] / "examples")  # a benchmark's name could hide a package
     main = importlib.import_module(example).main
     for line in sys.stdin:
         with contextlib.redirect_stdout(io.StringIO()):

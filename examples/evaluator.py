@@ -1,6 +1,7 @@
 """Watches a run of cnn.py from outside, and keeps its best version. No round waits for it.
 
-python examples/evaluator.py --broker "$(syncline invite)" -o best.safetensors
+syncline run -n 4 --dir cnn-run --detach examples/cnn.py
+python examples/evaluator.py --broker cnn-run/invite -o best.safetensors
 """
 
 import argparse
@@ -15,7 +16,7 @@ import syncline
 
 async def main():
     parser = argparse.ArgumentParser(description="Keep the best version of a run of cnn.py.")
-    parser.add_argument("--broker", help="an address, an invite or its file; default: SYNCLINE_BROKER")
+    parser.add_argument("--broker", help="an address, or an invite's file; default: SYNCLINE_BROKER")
     parser.add_argument("--data", default=DATA, help="a directory of IDX files")
     parser.add_argument("-o", "--output", default="best.safetensors")
     args = parser.parse_args()

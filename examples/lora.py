@@ -66,11 +66,15 @@ def cosine(progress):
 
 
 @torch.no_grad()
+def mean_loss(model, sequences):
+    batches = sequences.to(model.device).split(4)
+    return sum(model(batch, labels=batch).loss.item() * len(batch) for batch in batches) / len(sequences)
+
+
 def report(model, held_out, args):
-    model.eval()
-    batches = held_out.to(model.device).split(args.batch)
-    loss = sum(model(batch, labels=batch).loss.item() * len(batch) for batch in batches) / len(held_out)
-    print(f"held-out loss {loss:.4f}")
+    loss = mean_loss(model.eval(), held_out)
+    with model.disable_adapter():
+        print(f"held-out loss {loss:.4f}; without the adapter {mean_loss(model, held_out):.4f}")
     if args.save:
         model.save_pretrained(args.save)
     return loss

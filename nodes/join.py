@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from types import TracebackType
 from typing import Any, Self
@@ -313,5 +313,9 @@ def _without_graph(loss: Any) -> Any:
 
 
 def _mean_loss(losses: deque[Any]) -> float | None:
-    finite = [loss for loss in map(float, losses) if math.isfinite(loss)]
+    finite = []
+    for loss in losses:
+        with suppress(RuntimeError):  # a CUDA graph takes its output's memory back at the next step
+            if math.isfinite(value := float(loss)):
+                finite.append(value)
     return sum(loss / len(finite) for loss in finite) if finite else None

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-import torch
+import numpy as np
+from huggingface_hub import hf_hub_download
 from joining import serving
 from needs import need, need_fashion_mnist
 from safetensors import safe_open
@@ -30,16 +31,11 @@ def number_after(label, text):
 
 
 @pytest.fixture(scope="module")
-def untrained_loss():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLES)
-        import lora
-
-    args = lora.parse([str(argument) for argument in SHORT])
+def pretrained():
     try:
-        return lora.report(lora.build_model(seed=0), lora.load_sequences(args)[1], args)
+        hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError:
-        need(False, f"{lora.BASE} from Hugging Face")
+        need(False, "distilbert/distilgpt2 from Hugging Face")
 
 
 def test_the_cnn_learns_and_the_evaluator_keeps_its_best_version(tmp_path):
@@ -54,12 +50,12 @@ def test_the_cnn_learns_and_the_evaluator_keeps_its_best_version(tmp_path):
 
     scores = dict(re.findall(r"version (\d+): validation accuracy (\S+)", report))
     assert list(scores)[-1] == "4"
-    with safe_open(best, "pt") as kept:
+    with safe_open(best, "np") as kept:
         assert scores[kept.metadata()["version"]] == max(scores.values())
         assert kept.get_tensor("0.1.num_batches_tracked") == 10 * int(kept.metadata()["version"])
 
 
-def test_lora_is_stopped_and_resumed_on_its_schedule(tmp_path, untrained_loss):
+def test_lora_is_stopped_and_resumed_on_its_schedule(tmp_path, pretrained):
     directory = tmp_path / "run"
     with serving(directory) as hub, two_workers(hub, "lora.py", *SHORT, "--tokens", 10**9) as workers:
         workers[0].read_until("version 2:")
@@ -77,17 +73,15 @@ def test_lora_is_stopped_and_resumed_on_its_schedule(tmp_path, untrained_loss):
     assert f"starting at version {stopped.version}, {stopped.weight:.0f} tokens" in output
     assert number_after("rate", output) == 1e-3  # half of the budget is spent, so half of the peak
     assert budget <= final.weight < budget + 64
-    assert number_after("held-out loss", output) < untrained_loss - 0.02
-    with safe_open(tmp_path / "adapter" / "adapter_model.safetensors", "pt") as adapter:
+    assert number_after("held-out loss", output) < number_after("without the adapter", output) - 0.02
+    with safe_open(tmp_path / "adapter" / "adapter_model.safetensors", "np") as adapter:
         name = "base_model.model.transformer.h.0.attn.c_attn.lora_B"
-        assert torch.equal(
-            adapter.get_tensor(f"{name}.weight"), torch.tensor(final[f"{name}.default.weight"])
-        )
+        assert np.array_equal(adapter.get_tensor(f"{name}.weight"), final[f"{name}.default.weight"])
 
 
-def test_a_trainer_callback_shares_one_token_budget(untrained_loss):
+def test_a_trainer_callback_shares_one_token_budget(pretrained):
     with serving() as hub, two_workers(hub, "lora_trainer.py", *SHORT, "--tokens", 640) as workers:
         first, _ = [worker.output() for worker in workers]
         final = hub.pull()
     assert (final.version, final.weight) == (5, 640)
-    assert number_after("held-out loss", first) < untrained_loss - 0.02
+    assert number_after("held-out loss", first) < number_after("without the adapter", first) - 0.02

@@ -402,6 +402,23 @@ def test_a_step_that_does_not_sync_never_waits_for_the_gpu(hub):
 
 
 @needs_gpu
+def test_cuda_graphs_see_the_synced_weights_and_may_overwrite_the_losses_of_earlier_steps(hub):
+    model, x = nn.Linear(2, 1).cuda(), torch.zeros(4, 2, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss_of = torch.compile(lambda x: (model(x) - 3).square().mean(), mode="reduce-overhead")
+    with hub.join(model, every=5, codec="raw", rule=syncline.Mean(lr=0.5)) as run:
+        for _ in range(20):
+            expected = (model.bias.item() - 3) ** 2
+            optimizer.zero_grad()
+            loss = loss_of(x)
+            loss.backward()
+            optimizer.step()
+            assert loss.item() == pytest.approx(expected, rel=1e-4)
+            run.step(loss=loss)
+        assert run.version == 4 and hub.state().loss > 0
+
+
+@needs_gpu
 def test_cuda_tensors_go_through_pinned_memory_that_is_reused_and_little_larger_than_they():
     model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(9))).cuda()
     adapter = adapt(model)
