@@ -81,13 +81,13 @@ def test_watching_ends_when_the_broker_is_stopped():
 
 def test_watching_a_run_ends_without_an_error_when_the_run_finishes(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import os, time\nprint('started', flush=True)\nwhile not os.path.exists('enough'): time.sleep(0.02)\n"
+        "import os, time\nprint('started', flush=True)\nwhile not os.path.exists('end'): time.sleep(0.02)\n"
     )
     with started("run", "-n", 1, "--no-durable", "train.py", cwd=tmp_path) as launcher:
         assert "started" in launcher.stdout.readline()
         with started("status", "--watch", cwd=tmp_path) as watcher:
             assert watcher.stdout.readline().startswith("broker")
-            (tmp_path / "enough").touch()
+            (tmp_path / "end").touch()
             log = watcher.communicate(timeout=60)[1]
         assert (launcher.wait(30), watcher.returncode) == (0, 0)
     assert log.endswith("The run has ended.\n")

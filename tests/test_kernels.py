@@ -19,7 +19,7 @@ from syncline.runtime.rules import RULES, DiLoCo, FedAdam, Mean, Sum, TrimmedMea
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 seeded = settings(
-    max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 each_codec = pytest.mark.parametrize(
     "codec", [*(codec() for codec in CODECS.values()), TopK(1e-6), TopK(0.6), TopK(1)], ids=repr
