@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Self
 
 from ..protocol.errors import Error, UsageError
@@ -71,16 +70,16 @@ class Broker:
             raise UsageError(
                 f"--shards is from 1 to {_MOST_SHARDS}, and only for the leader, which has no --leader."
             )
-        if not isinstance(liveness, Real) or not 0.05 <= liveness < math.inf:
+        if not isinstance(liveness, int | float) or not 0.05 <= liveness < math.inf:
             raise UsageError(f"liveness is a number of seconds from 0.05 up, not {liveness!r}.")
-        self._config = BrokerConfig(
+        self._config: BrokerConfig = BrokerConfig(
             address=normal_address(advertise) if advertise else "",
             leader=parse_target(leader).address if leader else None,
             shards=shards,
             liveness=float(liveness),
             limits=limits or Limits(),
         )
-        self._timers = Timers(_resting="wait")
+        self._timers: Timers = Timers(_resting="wait")
         self._service: _Service | None = None
 
     @property

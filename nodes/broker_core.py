@@ -40,9 +40,9 @@ from .shard import Shard
 
 logger = logging.getLogger("syncline")
 
-_CREDIT_BYTES = 96 << 20  # shared among all data links
+_CREDIT_BYTES = 64 << 20  # shared among all data links
 _LEAST_WINDOW_BYTES = 1 << 20
-_BACKLOG_BYTES = 64 << 20  # no more credit is given while the disk is this far behind
+_BACKLOG_BYTES = 32 << 20  # no more credit is given while this much waits for the disk to leave memory
 _EXPLAIN_BEATS = 10
 
 
@@ -125,7 +125,7 @@ class BrokerCore:
         if ledger.index and leads and ledger.shards != self._config.shards:
             raise UsageError(
                 f"This directory was written with --shards {ledger.shards}, not {self._config.shards}. Use "
-                f"{ledger.shards}, or let `syncline run --shards {self._config.shards}` deal the run out anew."
+                f"{ledger.shards}, or let `syncline run --shards {self._config.shards}` deal it out anew."
             )
 
     def status(self) -> Status:
@@ -174,12 +174,12 @@ class BrokerCore:
     def _dispatch(self, peer: Peer, message: Message, frame: Frame) -> None:
         if isinstance(message, Ping | Hello):
             return
-        if peer.hello.link == "data":
-            if not isinstance(message, Upload):
-                raise ProtocolError(f"A data link carries no {type(message).__name__}.")
+        if isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
             started = time.perf_counter()
             self._stage(peer, message, frame)
             self._timers._charge("apply", time.perf_counter() - started)
+        elif peer.hello.link == "data":
+            raise ProtocolError(f"A data link carries no {type(message).__name__}.")
         elif self.leader and peer.hello.link == "control":
             self.leader.from_client(peer, message)
         elif self.leader:
@@ -190,6 +190,8 @@ class BrokerCore:
         if self.checkpointer:
             self.checkpointer.journal_bytes += len(frame)
             self.checkpointer.take_if_due()
+        if peer.hello.link != "data":
+            return
         if self.shard.unwritten_bytes > _BACKLOG_BYTES and not peer.gone:
             if not self._starved:
                 self._host.call_at(self._host.now() + 0.01, self._feed_starved)
@@ -200,6 +202,13 @@ class BrokerCore:
 
     def _window(self) -> int:
         return min(WINDOW_BYTES, max(_LEAST_WINDOW_BYTES, _CREDIT_BYTES // max(1, len(self.shard.peers))))
+
+    def _share_credit(self) -> None:
+        """Links that came early would otherwise keep the large windows of an empty broker."""
+        if len(self.shard.peers) <= _CREDIT_BYTES // _LEAST_WINDOW_BYTES:
+            for peer in self.shard.peers.values():
+                if peer.channel.window > self._window():
+                    peer.channel.grant(self._window())
 
     def _feed_starved(self) -> None:
         if self.shard.unwritten_bytes > _BACKLOG_BYTES // 2:
@@ -235,6 +244,7 @@ class BrokerCore:
             self.shard.peers[hello.client] = peer
             channel.window = self._window()
             channel.send(self._greeting)
+            self._share_credit()
         self._peers[route] = self._by_identity[_identity(hello)] = peer
         channel.ping()
 

@@ -156,7 +156,7 @@ class Connection:
             raise ProtocolError(f"The broker answered {type(message).__name__} with the wrong message.")
         return asked.reply
 
-    def framed(self, message: m.Message) -> bytes:
+    def framed(self, message: m.Tagged) -> bytes:
         """The broker would drop the connection over a frame that is too large, and say nothing."""
         try:
             frame = encode(message)

@@ -8,6 +8,8 @@ from ..runtime.delta import Delta
 from ..runtime.download import Download
 from .connection import Connection, state_lost
 
+_TINY_BYTES = 8192
+
 
 class Exchange:
     def __init__(
@@ -52,7 +54,9 @@ class Exchange:
             return
         if delta := self.delta:
             for shard, frame in delta.unsent():
-                connection.data[shard].send_frame(frame)
+                # A tiny delta shares a packet with its push.
+                tiny = shard == 0 and len(frame) <= _TINY_BYTES and shard not in delta.long_uploads
+                (connection.control if tiny else connection.data[shard]).send_frame(frame)
             if not delta.announced:
                 delta.announced = True
                 if delta.download:

@@ -274,7 +274,7 @@ class Handle:
         self._let_go()
 
     def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
-        """Stop holding up rounds, wait until `peers` workers have come and gone, and load the last version."""
+        """Leave the rounds, wait until `peers` workers have come and gone, and load the last version."""
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             self._local.bind(arrays)

@@ -187,7 +187,7 @@ class LedState:
             return
         lag = STALE_ROUNDS * (max(1, len(record.members)) if self.settings.mode == "async" else 1)
         if not 0 <= push.weight <= MAX_MAGNITUDE:
-            text = f"A delta's weight must be from 0 to {MAX_MAGNITUDE:g}, not {push.weight}. It was not applied."
+            text = f"A delta's weight must be from 0 to {MAX_MAGNITUDE:g}, not {push.weight}."
             self._refuse(push.sender, RefusedError.__name__, text)
         elif record.version == NO_VERSION and not push.replace:
             self._refuse(push.sender, RefusedError.__name__, "The state has no values yet to add a delta to.")
@@ -308,8 +308,8 @@ class LedState:
                     self._refuse(sender, EXPIRED, "")
             elif self._shortfall() and now - held.since >= START_SECONDS:
                 text = (
-                    f"State {self.record.name!r} needs {self.settings.workers} workers for version 1, but only "
-                    f"{len(self.record.seats)} joined in {START_SECONDS:.0f} s. Start the other "
+                    f"State {self.record.name!r} needs {self.settings.workers} workers for version 1, but "
+                    f"only {len(self.record.seats)} joined in {START_SECONDS:.0f} s. Start the other "
                     f"{self._shortfall()}, or create the state with a lower `workers`."
                 )
                 self.schedule.withdraw(sender)

@@ -1,4 +1,4 @@
-"""Runs a worker core on the process's client thread, so that pings and transfers go on while users compute."""
+"""Runs a worker core on the process's client thread, so that transfers go on while users compute."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The broker's data side: stages deltas, executes the leader's log, and serves patches. It decides nothing."""
+"""The broker's data side: stages deltas, executes the leader's log, and serves patches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -114,13 +114,13 @@ class Shard:
         part.resident = self._resident_bytes + part.size <= self._limits.staged_memory_bytes
         self._resident_bytes += part.size * part.resident
         if self._disk or not part.resident:
-            self.unwritten_bytes += part.size
+            self.unwritten_bytes += part.size * (not part.resident)
             (self._disk.append if self._disk else self._spill)(frame, partial(self._written, part))
 
     def _written(self, part: Part, extent: Extent) -> None:
-        self.unwritten_bytes -= part.size
         part.extent = extent
         if not part.resident:
+            self.unwritten_bytes -= part.size
             part.data = None
 
     def _announce(self, key: _Key) -> None:
@@ -203,4 +203,9 @@ class Shard:
         self.ledger.apply(logged)
         if state.takes_part:
             self.merged_elements += state.merge(commit, sources, followers)
-        state.lane.then(partial(self._release, *used))
+        state.lane.then(partial(self._merged, used))
+
+    def _merged(self, used: list[Staging]) -> None:
+        self._release(*used)
+        if self._disk and self._staged_bytes == self._resident_bytes:
+            self._disk.uncache()

@@ -35,7 +35,8 @@ def checked_indices(tensor: Tensor, indices: Any) -> Array:
     outside = (array < 0) | (array >= tensor.shape[0])
     if outside.any():
         raise UsageError(
-            f"Row index {array[outside][0]} is out of range: {tensor.name!r} has rows 0 to {tensor.shape[0] - 1}."
+            f"Row index {array[outside][0]} is out of range: "
+            f"{tensor.name!r} has rows 0 to {tensor.shape[0] - 1}."
         )
     return array.astype(INDEX)
 

@@ -13,6 +13,7 @@ Post = Callable[[Callable[[], None]], None]
 _Task = tuple[Callable[[], Any] | None, Callable[..., None] | None]  # no work means a sync
 
 _BATCH = 256
+_UNCACHE_BYTES = 2 << 20
 
 
 class Writer:
@@ -71,13 +72,20 @@ class ThreadedDisk:
 
     def __init__(self, store: Store, post: Post, failed: Callable[[Exception], None]) -> None:
         self._store, self.id, self.segment = store, store.id, store.segment
+        self._cached_bytes = 0
         self._journal, self._checkpoints = Writer(post, failed, store.sync), Writer(post, failed)
 
     def append(self, record: Frame, done: Callable[[Extent], None] | None = None) -> None:
+        self._cached_bytes += len(record)
         self._journal.add(partial(self._store.append, record), done)
 
     def sync(self, done: Callable[[], None]) -> None:
         self._journal.add(None, done)
+
+    def uncache(self) -> None:
+        if self._cached_bytes >= _UNCACHE_BYTES:
+            self._cached_bytes = 0
+            self._journal.add(self._store.uncache, None)
 
     def rotate(self) -> None:
         self.segment += 1

@@ -57,6 +57,9 @@ class Disk(Protocol):
 
     def sync(self, done: Callable[[], None]) -> None: ...
 
+    def uncache(self) -> None:
+        """A hint: nothing that was appended so far will be read soon."""
+
     def rotate(self) -> None: ...
 
     def save(self, checkpoint: Checkpoint, keep_from: int, done: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ one proves nothing. A seal does: it is written only after the sync that it repor
 
 import os
 import struct
+import sys
 import tempfile
 import threading
 import weakref
@@ -114,6 +115,11 @@ class Segment:
             self._synced = size
             if start == size:
                 self._sealed = self.size
+
+    def uncache(self) -> None:
+        """Free the page cache of what is synced. It is seldom read, and would push out the user's data."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self._file.descriptor, 0, self._synced, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         """Sync the last seal too."""

@@ -22,6 +22,7 @@ from .timers import Timers
 _MOST_PATCHES = 256
 
 Follower = tuple[Channel, Fetch]
+_Opening = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
 
 
 @dataclass
@@ -60,16 +61,15 @@ class ServedState:
             self._patch_bytes > self.share.nbytes or len(self._patches) > _MOST_PATCHES
         ):
             self._patch_bytes -= self._patches.popleft().size
-        listeners: dict[Channel, None] = {}
+        listeners: dict[Channel, _Opening] = {}
         others = []
         for channel, fetch in followers:
             # A link carries one stream of a state at a time.
             if channel not in listeners and (missing := self._missing_patches(fetch)):
-                self._begin(channel, fetch, missing[:-1], whole=False)
-                listeners[channel] = None
+                listeners[channel] = self._opening(channel, fetch, missing[:-1], whole=False)
             else:
                 others.append((channel, fetch))
-        self._run(plan, patch, list(listeners), "merge")
+        self._run(plan, patch, listeners, "merge")
         for channel, fetch in others:
             self.serve(channel, fetch)
         return sum(job.elements for job in plan.jobs)
@@ -77,17 +77,17 @@ class ServedState:
     def serve(self, channel: Channel, fetch: Fetch) -> None:
         version = self._record.version
         if fetch.rows is not None:
-            self._begin(channel, fetch, [], whole=True)
-            self._run(self.share.plan_rows(version, fetch.rows), _Frames(version, 0), [channel], "encode")
+            listeners = {channel: self._opening(channel, fetch, [], whole=True)}
+            self._run(self.share.plan_rows(version, fetch.rows), _Frames(version, 0), listeners, "encode")
         elif (missing := self._missing_patches(fetch)) is not None:
-            self._begin(channel, fetch, missing, whole=False)
+            self.lane.then(self._opening(channel, fetch, missing, whole=False))
         elif self._whole:
-            self._begin(channel, fetch, [self._whole], whole=True)
+            self.lane.then(self._opening(channel, fetch, [self._whole], whole=True))
         else:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
             self._whole = _Frames(version, self.share.nbytes)
-            self._begin(channel, fetch, [], whole=True)
-            self._run(self.share.plan_whole(version), self._whole, [channel], "encode")
+            listeners = {channel: self._opening(channel, fetch, [], whole=True)}
+            self._run(self.share.plan_whole(version), self._whole, listeners, "encode")
 
     def drop_cache(self) -> None:
         self._whole = None
@@ -98,7 +98,7 @@ class ServedState:
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
-    def _begin(self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool) -> None:
+    def _opening(self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool) -> _Opening:
         begin = Begin(
             fetch.request, self._state, fetch.sender, self._record.version, self._record.weight, whole
         )
@@ -109,14 +109,16 @@ class ServedState:
                 for frame in patch.frames:
                     channel.send_frame(frame)
 
-        self.lane.then(send)
+        return send
 
-    def _run(self, plan: Plan, into: _Frames, listeners: list[Channel], phase: str) -> None:
+    def _run(self, plan: Plan, into: _Frames, listeners: dict[Channel, _Opening], phase: str) -> None:
         def done(result: tuple[Frame, float]) -> None:
             frame, seconds = result
             self._timers._charge(phase, seconds)
             into.frames.append(frame)
-            for channel in listeners:
+            for channel, opening in listeners.items():
+                if len(into.frames) == 1:
+                    opening()  # only now, so that one packet and one wake-up serve both
                 channel.send_frame(frame)
 
         self._steps += 1

@@ -1,6 +1,6 @@
 """One shard's arrays of one state, and the jobs that merge into them or read them.
 
-Planning is cheap and happens on the core's thread. A job runs later, in the state's lane, and returns a frame.
+Planning is cheap and happens on the core's thread. A job runs later, in the lane, and returns a frame.
 """
 
 from collections.abc import Callable, Iterable
@@ -115,7 +115,7 @@ class Share:
     # Merging
 
     def plan_merge(self, version: int, sources: Iterable[Source], count: int, replace: bool) -> Plan:
-        """Apply `count` deltas, of which `sources` are this shard's pieces, and encode the version's patch."""
+        """Apply `count` deltas, of which `sources` are this shard's pieces, and encode the patch."""
         by_chunk: dict[tuple[int, int], list[Source]] = {}
         sparse: list[Source] = []
         for source in sources:
@@ -175,7 +175,7 @@ class Share:
 
     def _average_values(self, values: Array, sources: list[Source]) -> None:
         old = values.astype(np.float64)
-        # What the shares leave over stays with the old value: in async mode, or where a delta omits the tensor.
+        # What the shares leave over stays with the old value: in async mode, or where a delta omits it.
         left = 1 - sum(source.share for source in sources)
         total = old * (left if left > 1e-12 else 0.0)
         for source in sources:
@@ -221,7 +221,7 @@ def _build(patch: Patch, fill: _Fill) -> Frame:
 
 
 def _by_content(sources: list[Source]) -> list[Source]:
-    """Float addition depends on order. This order depends on neither arrival, ids nor the number of shards."""
+    """Float addition depends on order. This order depends on neither arrival, ids nor shards."""
     if len(sources) == 1:
         return sources
     keyed = [((source.share, source.read(_SORT_PREFIX_BYTES).tobytes()), source) for source in sources]

@@ -119,6 +119,10 @@ class Store:
         with self._writing("sync the journal in"):
             self._newest().sync()
 
+    def uncache(self) -> None:
+        with self._writing("sync the journal in"):
+            self._newest().uncache()
+
     def rotate(self) -> None:
         with self._writing("start a journal segment in"):
             old, number = self._newest(), self.segment + 1

@@ -64,7 +64,7 @@ async def test_a_busy_port_is_one_clear_error(cluster, tmp_path):
 
 
 def test_a_broker_is_not_reachable_from_other_machines_by_accident():
-    with pytest.raises(syncline.UsageError, match="--key FILE.*--insecure"):
+    with pytest.raises(syncline.UsageError, match=r"--key FILE.*--insecure"):
         syncline.Broker(bind="tcp://0.0.0.0:7700")
 
 

@@ -149,7 +149,7 @@ async def test_an_observer_cannot_write_and_is_not_waited_for(cluster):
     assert await state.push(vector(1)) == 1
     with pytest.raises(syncline.UsageError, match="observed"):
         await observer.push(vector(1))
-    with pytest.raises(syncline.UsageError, match="no state 'other'.*'model'"):
+    with pytest.raises(syncline.UsageError, match=r"no state 'other'.*'model'"):
         await client.observe("other", wait=False)
 
 
@@ -210,7 +210,8 @@ async def test_a_large_state_opened_without_init_is_fetched_when_sync_needs_it(c
     client = await cluster.client()
     early, late = await client.open("model"), await client.open("model")
     assert client.bytes_received < 10_000
-    assert await early.sync(arrays := copy_of(init)) == 1
+    arrays = copy_of(init)
+    assert await early.sync(arrays) == 1
     await creator.push(init)
     with pytest.raises(syncline.UsageError, match="Pull it first"):
         await late.sync(arrays)

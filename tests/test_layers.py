@@ -35,7 +35,9 @@ def imports(package, source):
 
 
 def test_the_check_sees_every_way_to_import():
-    source = "from ..launch import cli\nfrom .. import nodes\nimport syncline.runtime.x\nfrom . import y\nimport zmq"
+    source = (
+        "from ..launch import a; from .. import nodes; import syncline.runtime.b; from . import c; import zmq"
+    )
     assert list(imports(["protocol"], source)) == ["launch", "nodes", "runtime", "protocol", "zmq"]
 
 
