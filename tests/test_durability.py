@@ -329,7 +329,7 @@ def three_shards(daemon, directory, prelude=""):
 
 
 async def test_a_sharded_run_ends_bit_identical_whichever_brokers_are_killed(daemon, tmp_path):
-    leader, first, second = brokers = three_shards(daemon, tmp_path, OFTEN)
+    leader, first, second = three_shards(daemon, tmp_path, OFTEN)
     async with pair_on(leader.address) as pair:
         for number, victims in enumerate([[first], [leader], [leader, first, second]]):
             await pair.rounds(2 * number + 1)
@@ -347,7 +347,8 @@ async def test_a_sharded_run_ends_bit_identical_whichever_brokers_are_killed(dae
         second.process.send_signal(signal.SIGSTOP)
         await pair.states[1].close()
         await until_doing(pair.clients[1], "working")
-        second.restart()
+        second.kill()
+        moved = daemon(*second.flags).launch()  # and it comes back on another port
         await early
         seen = await pair.states[0].pull()
     async with syncline.Broker() as broker, pair_on(broker.address) as pair:
@@ -355,7 +356,7 @@ async def test_a_sharded_run_ends_bit_identical_whichever_brokers_are_killed(dae
         await pair.states[1].close()
         await pair.step(0, 7)
         assert bits(await pair.states[0].pull()) == bits(seen)
-    for broker in brokers:
+    for broker in (leader, first, moved):
         broker.kill()
     assert bits(read_states([tmp_path / name for name in "201"])["model"]) == bits(seen)
 
