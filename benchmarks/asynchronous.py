@@ -195,7 +195,7 @@ def main():
     parts = {part.__name__: part for part in (straggler, rows, pushes)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
-    parser.add_argument("--seconds", type=float, default=1.5, help="the length of one turn")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of one turn")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(parts)}")

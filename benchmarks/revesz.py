@@ -16,7 +16,7 @@ import syncline
 from syncline.learners import Revesz
 
 WORKERS = (1, 2, 4, 8)
-TAUS = (4, 16, 64)
+TAUS = (8, 32, 128)
 # One short of a power of two is just before an average, where a worker is at its worst.
 MARKS = 2 ** np.arange(2, 10) - 1
 
@@ -42,8 +42,8 @@ PROBLEMS = {"sin πx with unit noise": known_function, "diabetes, held-out patie
 
 
 async def errors(problem, workers, tau):
-    """A worker's mean squared error at each mark, averaged over the workers."""
-    found = np.zeros((workers, len(MARKS)))
+    """A worker's mean squared error at each mark. Every curve has the same streams, in teams of `workers`."""
+    found = np.zeros((max(WORKERS), len(MARKS)))
 
     async def work(client, worker):
         learner = Revesz(problem.points)
@@ -53,10 +53,10 @@ async def errors(problem, workers, tau):
                 yield sample
                 found[worker, learner.samples == MARKS] = np.mean((learner.estimate - problem.truth) ** 2)
 
-        await learner.fit(stream(), client, tau=tau, worker=worker)
+        await learner.fit(stream(), client, tau=tau, name=f"team {worker // workers}", worker=worker)
 
     async with syncline.Broker() as broker, syncline.connect(broker.address) as client:
-        await asyncio.gather(*(work(client, worker) for worker in range(workers)))
+        await asyncio.gather(*(work(client, worker) for worker in range(len(found))))
     return found.mean(axis=0)
 
 
@@ -64,8 +64,7 @@ async def measure(repeats):
     curves = {}
     for title, make in PROBLEMS.items():
         problems = [make(np.random.default_rng(seed)) for seed in range(repeats)]
-        # The mean of eight that never average is one worker's error, with less noise.
-        alone = np.mean([await errors(problem, max(WORKERS), None) for problem in problems], axis=0)
+        alone = np.mean([await errors(problem, 1, None) for problem in problems], axis=0)
         print(f"{title}: error after {MARKS[-1]} samples per worker\n  1 worker   {alone[-1]:.4g}")
         curves |= {(title, 1, tau): alone for tau in TAUS}
         for workers in WORKERS[1:]:
