@@ -7,6 +7,7 @@ Everything is on loopback, and every result is checked. docs/reliability.md has 
 
 import argparse
 import asyncio
+import gc
 import resource
 import statistics
 import subprocess
@@ -128,6 +129,7 @@ async def workers(scale):
             async with AsyncExitStack() as stack:
                 models = [{"w": np.zeros(1000, np.float32)} for _ in range(count)]
                 states = await open_many(stack, address, count, models[0], rule="sum")
+                gc.freeze()  # or this one process would keep scanning a thousand clients' objects
                 # The clock that clock_getcpuclockid() names.
                 times, cpu = [], time.clock_gettime(clock := ~pid << 3 | 2)
                 for number in range(1, ROUNDS + 1):

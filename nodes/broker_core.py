@@ -40,9 +40,9 @@ from .shard import Shard
 
 logger = logging.getLogger("syncline")
 
-_CREDIT_BYTES = 64 << 20  # shared among all data links
+_CREDIT_BYTES = 32 << 20  # shared among all data links
 _LEAST_WINDOW_BYTES = 1 << 20
-_BACKLOG_BYTES = 32 << 20  # no more credit is given while this much waits for the disk to leave memory
+_BACKLOG_BYTES = 16 << 20  # no more credit is given while this much waits for the disk to leave memory
 _EXPLAIN_BEATS = 10
 
 
