@@ -77,8 +77,8 @@ class Exchange:
             return self.flush()
         self.delta, delta.receipt = None, receipt
         self.seen = max(self.seen, receipt.version)
-        if delta.on_commit and not receipt.error:
-            delta.on_commit()
+        if not receipt.error:
+            delta.committed()
 
     def begin(self, shard: int, begin: m.Begin) -> bool:
         delta = self.delta

@@ -202,6 +202,9 @@ class Handle:
                 delta = Delta(self.exchange.next_push(weight), base)
                 delta.push.loss = loss
                 delta.push.computed_at = base.version if drop_if_stale else m.NO_VERSION
+                if overlap and self.settings.codec.lossless:
+                    work = synced.fold_into_remainders
+                    delta.on_commit = partial(self._lane.add, None, work, self.layout.elements)
                 base.pause()
                 base.restart()
                 self._travelling, self._base_moving = _Travelling(delta, synced), True

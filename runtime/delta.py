@@ -55,6 +55,11 @@ class Delta:
                     self, partial(_build, upload, fill), elements_in(upload.pieces), partial(done, shard)
                 )
 
+    def committed(self) -> None:
+        self._frames.clear()
+        if self.on_commit:
+            self.on_commit()
+
     def unsent(self) -> Iterator[tuple[int, Frame]]:
         for shard, frames in self._frames.items():
             while self._sent[shard] < len(frames):
@@ -70,9 +75,9 @@ class Delta:
             self._sent[shard] = 0
 
 
+@np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
 def _build(upload: Upload, fill: Fill) -> Frame:
     frame, data = reserve(upload)
-    with np.errstate(all="ignore"):  # the broker refuses what is not finite, and says why
-        for piece, own in split(upload.pieces, data):
-            fill(piece, own)
+    for piece, own in split(upload.pieces, data):
+        fill(piece, own)
     return frame

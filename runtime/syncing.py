@@ -21,6 +21,7 @@ class Local:
         self._state, self._layout, self._aliases = state, layout, aliases
         self._remainders: dict[int, Array] = {}
         self.arrays: list[Array] = []
+        self.last_plan: tuple[dict[int, Form], Pieces] = {}, {}  # most syncs send the same pieces
         self.tied: set[int] = set()  # a second name for an earlier array, which must move only once
 
     def bind(self, arrays: Mapping[str, Any]) -> None:
@@ -77,6 +78,9 @@ class Local:
         if not ranges.is_plain(self.arrays[tensor.index], tensor.master):
             self.write(tensor, start, values)
 
+    def remainder(self, index: int) -> Array | None:
+        return self._remainders.get(index)
+
     def add_at(self, tensor: Tensor, positions: Array, steps: Array, exact: Array | None) -> None:
         array, remainder = self.arrays[tensor.index], self._remainders.get(tensor.index)
         if (values := exact) is None:
@@ -106,7 +110,9 @@ class Synced:
             counter = tensor.kind is Kind.EXACT and summed and tensor.dtype.kind != "b"
             if tensor.kind is not Kind.BUFFER or self._changed(tensor):
                 forms[tensor.index] = Form.DELTA if counter or tensor.kind is Kind.PARAMETER else Form.VALUE
-        self.pieces: Pieces = chunk_pieces(layout, forms, settings.codec)
+        if local.last_plan[0] != forms:
+            local.last_plan = forms, chunk_pieces(layout, forms, settings.codec)
+        self.pieces = local.last_plan[1]
 
     def _changed(self, tensor: Tensor) -> bool:
         """A constant buffer, such as an attention mask, need not travel or be finite."""
@@ -126,30 +132,36 @@ class Synced:
     def encoded(self) -> None:
         self._base = []  # it may be replaced by a copy, and must not be kept twice
 
+    def fold_into_remainders(self) -> None:
+        """Once committed, a raw delta of 16-bit tensors need not be held beside a patch that is as large."""
+        for index, start in list(self._sent):
+            if (remainder := self._local.remainder(index)) is not None and index not in self._local.tied:
+                sent = self._sent.pop((index, start))[1].view(remainder.dtype)
+                remainder[start : start + len(sent)] -= sent
+
     def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
         if tensor.index in self._local.tied:
             return False
         exact = self.untouched and self._codec.lossless
-        with np.errstate(all="ignore"):
-            if piece.form is Form.ROWS:
-                indices, values = rows.unpack(tensor, piece, data)
-                positions = rows.positions(tensor, piece, indices)
-                self._local.add_at(tensor, positions, values - held[positions], values if exact else None)
-                return False
-            sent = self._sent.pop((piece.tensor, piece.start), None)
-            if exact or tensor.kind is Kind.BUFFER:  # adding to a buffer could make a variance negative
-                self._local.write(tensor, piece.start, data.view(tensor.master))
-                return False
-            local = self._local.read(tensor, piece.start, piece.stop)
-            fused = piece.form is Form.DELTA and sent is not None
-            if sent and fused:
-                self._codec.follow(data, sent[1], held, local)
-            elif tensor.kind is Kind.PARAMETER:
-                local += self._step(piece, data, held, sent[1] if sent else None)
-            else:
-                _follow_exact(local, data.view(tensor.master), held, sent)
-            self._local.write_back(tensor, piece.start, local)
-            return fused
+        if piece.form is Form.ROWS:
+            indices, values = rows.unpack(tensor, piece, data)
+            positions = rows.positions(tensor, piece, indices)
+            self._local.add_at(tensor, positions, values - held[positions], values if exact else None)
+            return False
+        sent = self._sent.pop((piece.tensor, piece.start), None)
+        if exact or tensor.kind is Kind.BUFFER:  # adding to a buffer could make a variance negative
+            self._local.write(tensor, piece.start, data.view(tensor.master))
+            return False
+        local = self._local.read(tensor, piece.start, piece.stop)
+        fused = piece.form is Form.DELTA and sent is not None
+        if sent and fused:
+            self._codec.follow(data, sent[1], held, local)
+        elif tensor.kind is Kind.PARAMETER:
+            local += self._step(piece, data, held, sent[1] if sent else None)
+        else:
+            _follow_exact(local, data.view(tensor.master), held, sent)
+        self._local.write_back(tensor, piece.start, local)
+        return fused
 
     def _step(self, piece: Piece, data: Array, held: Array, sent: Array | None) -> Array:
         step = scratch("step", len(held), held.dtype)

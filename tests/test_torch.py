@@ -159,7 +159,7 @@ def test_odd_shapes_and_every_dtype_are_kept_and_integers_are_exact(hub, device,
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("codec, overlap", [("raw", False), ("q4", False), ("q4", True)])
+@pytest.mark.parametrize("codec, overlap", [("raw", False), ("raw", True), ("q4", False), ("q4", True)])
 def test_a_half_precision_model_loses_no_progress_to_casting(hub, device, dtype, codec, overlap):
     # Each round moves the weight by a tenth of the smallest step that its dtype can take.
     smallest = torch.finfo(dtype).eps
