@@ -134,7 +134,7 @@ def plot(results, megabytes, path):
     for axes in (left, right):
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=90)
 
 
 def main():

@@ -16,7 +16,7 @@ import syncline
 
 STEP_TARGET_MICROSECONDS = 5
 MEMORY_TARGET = 3
-SIZES = (10_000_000, 40_000_000)
+SIZES = (20_000_000, 100_000_000)
 SETTINGS = [
     ("float32", "q4", False),
     ("float32", "q4", True),

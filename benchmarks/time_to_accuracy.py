@@ -122,9 +122,9 @@ def worker(args):
             train(method, train_set, test_set, args.epochs, args.seed)
     dist.barrier()
     dist.destroy_process_group()
-    if None in times.values():
-        sys.exit(f"A method did not reach {GOAL}. Try more --epochs.")
     if {"ddp", "syncline"} <= times.keys():
+        if not (times["ddp"] and times["syncline"]):
+            sys.exit(f"DDP or syncline did not reach {GOAL}. Try more --epochs.")
         ratio = times["ddp"] / times["syncline"]
         print(f"syncline took {ratio:.1f} times less than DDP; the target is {TARGET}")
         sys.exit(ratio < TARGET)

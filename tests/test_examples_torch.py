@@ -4,8 +4,8 @@ import re
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import pytest
 import numpy as np
+import pytest
 from huggingface_hub import hf_hub_download
 from joining import serving
 from needs import need, need_fashion_mnist
