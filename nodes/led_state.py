@@ -127,8 +127,12 @@ class LedState:
             if returning:
                 self._absent[sender.id] = self._host.now() + self._liveness
                 return
-            if not clean:
-                hello = sender.peer.hello  # its launcher may restart it
+            hello = sender.peer.hello
+            # Its launcher may restart it, or has already: the new process can arrive before this news.
+            others = (other.peer.hello for other in self.senders.values() if other.role == "worker")
+            if not clean and not (
+                hello.run and any((o.run, o.rank) == (hello.run, hello.rank) for o in others)
+            ):
                 self._vacant[hello.run, hello.rank] = self._host.now() + self._liveness
             self._leave(sender.id)
         self.advance()

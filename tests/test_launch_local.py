@@ -150,6 +150,7 @@ def test_dead_brokers_and_workers_are_restarted_and_nothing_is_lost(tmp_path, sh
         (tmp_path / "enough").touch()
         output = run.finish()
     assert output.count("Restarting it") == shards + 1
+    assert "waiting for workers that have not started" not in output
     assert re.findall(r"ends at (\d+)", output) == [str(exported())] * 2
     assert exported() >= output.count("has version")
 
