@@ -19,6 +19,9 @@ class Disk:
     def sync(self, done):
         self._add(None, done)
 
+    def uncache(self):
+        pass
+
     def rotate(self):
         self.segment += 1
         self._add(self._rotate, None)

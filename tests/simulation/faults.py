@@ -11,6 +11,7 @@ class Faults:
         self._random = random = self._clock.random
         self.heal_at = random.uniform(2, 6)
         self._rate = random.choice([0.005, 0.015, 0.04])
+        self._miscounts = {}
         kinds = [kind for kind in KINDS if run.world.directory or kind not in _NEED_DIRECTORY]
         # With only a few kinds in a run, each gets the chance to strike twice in the same place.
         self._kinds = random.sample(kinds, random.randint(1, len(kinds)))
@@ -28,6 +29,9 @@ class Faults:
             return [frame]
         kind = self._random.choice(self._kinds)
         if kind in ("lost frame", "doubled frame"):
+            # TCP does neither. Pings count bytes, so they notice either, but not two that cancel out.
+            if self._miscounts.setdefault(pipe, kind) != kind:
+                return [frame]
             self._note(kind, pipe)
             return [] if kind == "lost frame" else [frame, frame]
         self._clock.at(
