@@ -7,6 +7,7 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ..nodes.broker import Broker
+from ..runtime.memory import share_freed_memory
 
 logger = logging.getLogger("syncline")
 
@@ -16,6 +17,7 @@ OPEN_FILES = 65_536
 
 def serve(broker: Broker, metrics: str | None) -> None:
     """Return after SIGTERM or a client's stop. SIGINT ends it as cleanly, in KeyboardInterrupt."""
+    share_freed_memory()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)

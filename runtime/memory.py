@@ -4,13 +4,22 @@ import ctypes
 import functools
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
 
 @functools.cache
-def keep_freed_memory() -> None:
+def keep_freed_memory(*, broker: bool = False) -> None:
     """These are the values that glibc's own adaptation ends at once a process has freed a large array."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        if broker:
+            # A round's deltas fill several of a thread's 64 MiB heaps, and only this keeps an empty one.
+            libc.mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def share_freed_memory() -> None:
+    """One heap for all threads, so that a merge reuses what receiving freed. Not for a user's process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
