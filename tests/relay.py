@@ -23,7 +23,6 @@ class Relay:
         self.address = f"tcp://127.0.0.1:{self._server.getsockname()[1]}"
         self.connections, self.heard = [], []
         self.allowance = math.inf
-        self._closing = threading.Event()
         self._threads = []
 
     def __enter__(self):
@@ -31,15 +30,20 @@ class Relay:
         return self
 
     def __exit__(self, *_):
-        self._closing.set()
         _hang_up(self._server)
         self._threads[0].join()
-        ends = [end for connection in self.connections for end in (connection.near, connection.far)]
-        _hang_up(*ends)
+        self.cut()
         for thread in self._threads:
             thread.join()
-        for end in (self._server, *ends):
+        for end in (self._server, *self._ends()):
             end.close()
+
+    def _ends(self):
+        return [end for connection in self.connections for end in (connection.near, connection.far)]
+
+    def cut(self):
+        """Close the connections that exist now. A frozen one does not pass on its peer's death by itself."""
+        _hang_up(*self._ends())
 
     def freeze(self, *directions):
         """Stop reading from the connections that exist now, as a NAT that has forgotten them does."""

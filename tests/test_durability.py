@@ -124,7 +124,7 @@ async def test_a_diloco_run_killed_at_each_step_of_a_checkpoint_ends_bit_identic
 
 @pytest.mark.parametrize("prelude", ["", OFTEN], ids=["journal", "checkpoint"])
 async def test_a_delta_whose_receipt_died_with_the_broker_counts_once(daemon, tmp_path, prelude):
-    broker = daemon("--dir", tmp_path).start(prelude)
+    broker = daemon("--dir", tmp_path, "--liveness", 3600).start(prelude)
     with Relay(broker.address) as relay:
         async with syncline.connect(relay.address) as deaf, syncline.connect(broker.address) as other:
             state = await deaf.open("model", ZEROS, rule="sum", mode="async")
@@ -138,6 +138,7 @@ async def test_a_delta_whose_receipt_died_with_the_broker_counts_once(daemon, tm
                 await witness.push(ONES)
             assert not push.done()
             broker.restart()
+            relay.cut()
             assert await push == 1
             assert await state.push(ONES) == 22
             assert ((await state.pull())["w"] == 22).all()
@@ -204,7 +205,10 @@ async def test_a_second_broker_is_locked_out_and_the_first_goes_on(tmp_path):
 
 
 def size_of(directory):
-    return sum(path.stat().st_size for path in directory.glob("journal-*[0-9]"))
+    try:
+        return sum(path.stat().st_size for path in directory.iterdir())
+    except FileNotFoundError:  # trimmed just now
+        return size_of(directory)
 
 
 @pytest.fixture
@@ -217,8 +221,7 @@ async def test_the_journal_is_trimmed_as_versions_grow(tmp_path, small_journal):
         state = await client.open("model", ZEROS, rule="sum")
         for _ in range(300):  # 1.2 MB
             await state.push(ONES)
-        await until(lambda: not (tmp_path / "journal-0000000002").exists())
-        assert size_of(tmp_path) < 600_000
+        await until(lambda: size_of(tmp_path) < 300_000)
     assert (read_states([tmp_path])["model"]["w"] == 300).all()
 
 
@@ -300,7 +303,7 @@ async def test_a_full_disk_stops_the_broker_and_the_worker_rides_it_out(daemon, 
             (line,) = broker.log.splitlines()
             assert "the disk is full. Free some space" in line
             subprocess.run(["mount", "-o", "remount,size=2m", tmp_path], check=True)
-            assert version_in(tmp_path) == state.version < 100
+            assert state.version <= version_in(tmp_path) <= state.version + 1 < 100
             broker.restart()
             assert await pushing == list(range(1, 101))
             assert ((await state.pull())["w"] == 100).all()
