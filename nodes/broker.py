@@ -139,7 +139,7 @@ class _Service(LoopHost):
     address: str
 
     def __init__(self, keys: Keys | None, timers: Timers) -> None:
-        keep_freed_memory()
+        keep_freed_memory(broker=True)
         self.thread = LoopThread("syncline-broker")
         super().__init__(self.thread, keys.credentials if keys else None, self._fail)
         self._keys, self._timers = keys, timers

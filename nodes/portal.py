@@ -27,6 +27,8 @@ logger = logging.getLogger("syncline")
 T = TypeVar("T")
 Place = str | os.PathLike[str]
 
+_NOT_CONNECTED = "The client is not connected. Use it inside `async with syncline.connect()`."
+
 
 class _SharedThread:
     """One thread serves all clients of a process, and ends with the last."""
@@ -56,8 +58,6 @@ os.register_at_fork(after_in_child=_shared.reset)
 
 
 class Portal:
-    core: WorkerCore
-
     def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
         address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
         if not address:
@@ -70,8 +70,15 @@ class Portal:
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
         self.timers = Timers()
         self._thread: LoopThread | None = None
+        self._core: WorkerCore | None = None
         self._lock = threading.Lock()
         self._finished: Future[None] = Future()
+
+    @property
+    def core(self) -> WorkerCore:
+        if self._core is None:
+            raise Closed(_NOT_CONNECTED)
+        return self._core
 
     def start(self) -> "Future[None]":
         """Once this has been called, `close` must be."""
@@ -83,7 +90,7 @@ class Portal:
         return self._thread.submit(self._connect)
 
     def _connect(self) -> None:
-        self.core = WorkerCore(
+        self._core = WorkerCore(
             Connection(self._host, self._target.address, self._hello, self._timeout, self.timers)
         )
 
@@ -101,7 +108,7 @@ class Portal:
     def _submit(self, call: Call) -> None:
         with self._lock:
             if self._thread is None:
-                raise Closed("The client is not connected. Use it inside `async with syncline.connect()`.")
+                raise Closed(_NOT_CONNECTED)
             if os.getpid() != self._hello.pid:
                 raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
             self._host.post(self.core.connection.calls.start, call)
@@ -171,7 +178,7 @@ class Portal:
         return self._finished
 
     def _leave(self) -> None:
-        if hasattr(self, "core"):
+        if self._core:
             self.core.connection.calls.start(Call(self.core.close(), self._release))
         else:
             self._release()

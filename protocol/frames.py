@@ -1,6 +1,6 @@
 """Messages to and from bytes. One message is one msgpack frame."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,8 +16,9 @@ Frame = bytes | memoryview
 
 DIGEST_BYTES = 8
 NO_DATA = memoryview(b"")
-_DATA_BYTES = 1 << 20
-_CHUNKS_OF_WORK = 4  # per frame, so that even a small encoding starts to travel early
+# Each frame costs several thread wake-ups, but a frame cannot start to travel until it is whole.
+_DATA_BYTES = 3 << 19
+_CHUNKS_OF_WORK = 12
 _PIECES = 2048
 
 encode = msgspec.msgpack.Encoder().encode
@@ -35,15 +36,18 @@ def decode(frame: Frame) -> Message:
     return message
 
 
-def reserve(message: Upload | Patch) -> tuple[Frame, Array]:
+def allocate(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def reserve(message: Upload | Patch, allocate: Callable[[int], memoryview] = allocate) -> tuple[Frame, Array]:
     """Encode a message whose data is still to be written, so that kernels fill the frame in place."""
     size = sum(piece.size for piece in message.pieces)
     # Data is the last field: swap its empty bin 8 for a bin 32 of the real size.
     head = encode(message)[:-2] + b"\xc6" + size.to_bytes(4, "big")
-    frame = np.empty(len(head) + size, np.uint8)
-    view = frame.data
-    view[: len(head)] = head
-    return view, frame[len(head) :]
+    frame = allocate(len(head) + size)
+    frame[: len(head)] = head
+    return frame, np.frombuffer(frame, np.uint8, size, len(head))
 
 
 def split(pieces: Iterable[Piece], data: Array | memoryview) -> Iterator[tuple[Piece, Array]]:

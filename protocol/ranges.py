@@ -26,6 +26,9 @@ def read(array: Array, start: int, stop: int, dtype: np.dtype[Any]) -> Array:
 
 
 def write(array: Array, start: int, values: Array) -> None:
+    if is_plain(array, values.dtype):
+        array.reshape(-1)[start : start + len(values)] = values
+        return
     offset = 0
     for block in _blocks(array, start, start + len(values)):
         np.copyto(block, values[offset : offset + block.size].reshape(block.shape), casting="unsafe")

@@ -1,7 +1,6 @@
 """A worker's calls, as generators that yield what they wait for. They need no event loop."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -68,10 +67,16 @@ class Calls:
             return
         self._waking = True
         try:
-            while call := next((call for call in self._calls if call.condition()), None):
+            while call := self._runnable():
                 self._step(call)
         finally:
             self._waking = False
+
+    def _runnable(self) -> Call | None:
+        for call in self._calls:
+            if call.condition():
+                return call
+        return None
 
     def _step(self, call: Call) -> None:
         self.current = call
@@ -109,12 +114,19 @@ class Turns:
     """Lets calls take turns, first come first served."""
 
     def __init__(self) -> None:
-        self._queue: list[object] = []
+        self._queue: list[_Ticket] = []
 
-    @contextmanager
-    def queued(self) -> Iterator[Condition]:
-        self._queue.append(ticket := object())
-        try:
-            yield lambda: self._queue[0] is ticket
-        finally:
-            self._queue.remove(ticket)
+    def queued(self) -> "_Ticket":
+        return _Ticket(self._queue)
+
+
+class _Ticket:
+    def __init__(self, queue: list["_Ticket"]) -> None:
+        self._queue = queue
+
+    def __enter__(self) -> Condition:
+        self._queue.append(self)
+        return lambda: self._queue[0] is self
+
+    def __exit__(self, *_: object) -> None:
+        self._queue.remove(self)

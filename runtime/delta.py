@@ -10,6 +10,7 @@ from msgspec import structs
 from ..protocol.frames import NO_DATA, Frame, batches, decode, elements_in, encode, reserve, split
 from ..protocol.layout import Array
 from ..protocol.messages import Piece, Push, Receipt, Upload
+from .buffers import allocate
 from .download import Download
 from .lane import Lane
 
@@ -77,7 +78,7 @@ class Delta:
 
 @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
 def _build(upload: Upload, fill: Fill) -> Frame:
-    frame, data = reserve(upload)
+    frame, data = reserve(upload, allocate)
     for piece, own in split(upload.pieces, data):
         fill(piece, own)
     return frame

@@ -14,6 +14,7 @@ from zmq.utils import z85
 
 from ..protocol.errors import UsageError
 from ..protocol.frames import Frame
+from .buffers import sendable
 from .fairness import level
 from .keys import Keys, public_key, split_address
 from .sockets import DONTWAIT, LINGER_MS, Context, Reader, descriptor_of, make_socket
@@ -155,7 +156,7 @@ class Listener:
         assert isinstance(route, bytes)
         try:
             self._router.send(route, _SNDMORE)
-            self._router.send(frame, DONTWAIT, copy=False)
+            self._router.send(sendable(frame), DONTWAIT)
         except zmq.ZMQError:
             return False
         finally:

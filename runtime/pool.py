@@ -16,7 +16,7 @@ class Pool:
     """Each thread takes the next job when it is free. A thread starts only when a job would wait."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self._most = threads or min(usable_cores(), _MOST_THREADS)
+        self._most = threads or max(1, min(usable_cores() - 1, _MOST_THREADS))  # one is for the sockets
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 

@@ -81,6 +81,7 @@ class Replica(Download):
     def _unshare(self, index: int) -> None:
         self.arrays[index] = self.arrays[index].copy()
 
+    @np.errstate(all="ignore")  # the caller's arrays may hold anything
     def _apply(self, patch: Patch, follower: Follower | None) -> None:
         for piece, data in split(patch.pieces, patch.data):
             tensor, held = self._layout.tensors[piece.tensor], self.arrays[piece.tensor]

@@ -6,6 +6,7 @@ Planning is cheap and happens on the core's thread. A job runs later, in the lan
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..protocol import rows
 from ..protocol.frames import DIGEST_BYTES, NO_DATA, Frame, batches, digest, elements_in, reserve, split
 from ..protocol.layout import Array, Kind, Layout, Tensor, chunks
 from ..protocol.messages import Form, Patch, Piece
+from .buffers import allocate
 from .options import Settings
 from .staging import Source
 
@@ -214,7 +216,7 @@ class Share:
 
 
 def _build(patch: Patch, fill: _Fill) -> Frame:
-    frame, data = reserve(patch)
+    frame, data = reserve(patch, allocate)
     for piece, own in split(patch.pieces, data):
         fill(piece, own)
     return frame
@@ -225,9 +227,9 @@ def _by_content(sources: list[Source]) -> list[Source]:
     if len(sources) == 1:
         return sources
     keyed = [((source.share, source.read(_SORT_PREFIX_BYTES).tobytes()), source) for source in sources]
-    keyed.sort(key=lambda pair: pair[0])
+    keyed.sort(key=itemgetter(0))
     ordered: list[Source] = []
-    for _, pairs in groupby(keyed, lambda pair: pair[0]):
+    for _, pairs in groupby(keyed, itemgetter(0)):
         tied = [source for _, source in pairs]
         ordered += tied if len(tied) == 1 else sorted(tied, key=lambda source: digest(source.read()))
     return ordered

@@ -11,6 +11,7 @@ import zmq
 
 from ..protocol.errors import LimitError, UsageError
 from ..protocol.frames import Frame
+from .buffers import sendable
 from .fairness import level
 from .host import Hangup
 from .keys import Credentials, public_key, split_address
@@ -119,7 +120,7 @@ class Dealer:
 
     def send(self, frame: Frame) -> None:
         try:
-            self._socket.send(frame, DONTWAIT, copy=False)
+            self._socket.send(sendable(frame), DONTWAIT)
         except zmq.Again:
             return  # the connection has ended, as the monitor is about to say
         finally:

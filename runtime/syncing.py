@@ -52,7 +52,8 @@ class Local:
         """Assume that the caller's arrays are the base, cast. Then an untouched model's delta is zero."""
         for tensor in self._layout.tensors:
             if tensor.narrow and tensor.kind is Kind.PARAMETER:
-                remainder = self._remainders[tensor.index] = np.empty(tensor.size, tensor.master)
+                if (remainder := self._remainders.get(tensor.index)) is None:
+                    remainder = self._remainders[tensor.index] = np.empty(tensor.size, tensor.master)
                 for start, stop in chunks(0, tensor.size):
                     remainder[start:stop] = _dropped(tensor, base[tensor.index][start:stop])
 

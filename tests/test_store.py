@@ -318,7 +318,7 @@ def test_an_error_that_only_an_early_sync_saw_fails_the_next_sync(tmp_path, monk
 
     store = opened(tmp_path)
     monkeypatch.setattr(os, "fdatasync", fail_in_the_background)
-    store.append(bytes(2 << 20))
+    store.append(bytes(5 << 20))
     with pytest.raises(StorageError, match="Input/output error"):
         store.sync()
 
@@ -337,7 +337,7 @@ def test_a_full_disk_is_named_and_loses_nothing(small_disk, victim):
     store = opened(small_disk)
     with pytest.raises(StorageError, match=r"disk is full\. Free some space"):
         if victim == "journal":
-            store.append(bytes(2 << 20))
+            store.append(bytes(5 << 20))
         else:
             store.save(Checkpoint(bytes(2 << 20), {}), keep_from=4)
     store.close()

@@ -6,6 +6,7 @@ without loading the kernels again.
 
 import asyncio
 import sys
+import time
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from threading import Thread
@@ -63,8 +64,13 @@ class SynclineWorker(Worker):
         init = None if self.rank else {"w": self.values}
         self.state = self.run(self.client.open("round", init, rule="mean", codec=codec, workers=self.hosts))
 
-    def average(self):
-        self.version = self.run(self.state.sync({"w": self.values}))
+    def go(self, start):
+        async def timed():  # a user's event loop is already running
+            time.sleep(max(0, start - time.monotonic()))
+            self.version = await self.state.sync({"w": self.values})
+            return time.monotonic()
+
+        return self.run(timed())
 
     def check(self, numbers):
         if self.version != len(numbers):
