@@ -54,12 +54,14 @@ def extra_bytes(address, size, dtype, codec, overlap):
     before = resident_bytes("VmRSS")
     name = f"{size} {dtype} {codec} {overlap}"
     with syncline.join(model, broker=address, every=1, name=name, codec=codec, overlap=overlap) as run:
-        for _ in range(4):
+        for _ in range(3):
             for parameter in model:
                 parameter.data += 1
             run.step()
+            if overlap:  # the worst case: the whole patch arrives during one long step
+                time.sleep(size / (5e7 if codec == "raw" else 2e8))
     extra = resident_bytes("VmHWM") - before
-    if run.version != 4 or abs(model[3][-1].item() - 5) > 1e-3:
+    if run.version != 3 or abs(model[3][-1].item() - 4) > 1e-3:
         sys.exit(f"{name}: the result is wrong.")
     return extra
 

@@ -167,7 +167,7 @@ def _can_be_averaged(buffer: torch.Tensor) -> bool:
     if buffer.layout != torch.strided or buffer.is_quantized:
         return False
     if any(stride == 0 and size > 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True)):
-        return buffer.numel() == 0
+        return not buffer.numel()
     values = _plain(buffer)
     if not values.is_floating_point() or values.numel() == 0:
         return True
@@ -199,9 +199,11 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
-    return np.asarray(tensor.numpy())
+    is_bf16 = tensor.dtype == torch.bfloat16
+    array: NDArray[Any] = (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bf16 else tensor.numpy()
+    )
+    return array
 
 
 def _as_tensor(array: NDArray[Any]) -> torch.Tensor:
