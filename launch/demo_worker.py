@@ -67,7 +67,7 @@ async def _train(directory: Path) -> None:
 
     async with connect() as client:
         state = await client.open("model", model.parameters, rule=RULE, codec=plan.codec)
-        (await state.pull()).load_into(model.parameters)
+        await state.load_base(model.parameters)
         bytes_to_join, syncs = client.bytes_sent + client.bytes_received, 0
         while state.version < plan.rounds:
             done = state.version + np.arange(plan.steps_per_round) / plan.steps_per_round

@@ -19,7 +19,7 @@ from ..protocol.frames import Frame
 from ..protocol.messages import Logged
 from ..protocol.status import Status
 from ..runtime.disk import ThreadedDisk, Writer
-from ..runtime.keys import Keys, normal_address, parse_target, split_address
+from ..runtime.keys import Keys, normal_address, parse_target, require_text, split_address
 from ..runtime.limits import Limits
 from ..runtime.listener import Listener, as_seen_from, is_local, is_wildcard, resolved
 from ..runtime.loop import LoopHost, LoopThread
@@ -57,8 +57,11 @@ class Broker:
         limits: Limits | None = None,
         liveness: float = 15.0,
     ) -> None:
+        require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
+        if "://" in str(directory):
+            raise UsageError(f"A broker's first argument is its directory. Use bind={directory!r}.")
         self._directory, self._key, self._announce_port = directory, key, announce_port
-        self._bind = resolved(normal_address(bind.strip()))
+        self._bind = resolved(normal_address(str(bind).strip()))
         if key and insecure:
             raise UsageError("Give a key or --insecure, not both.")
         if not (key or insecure or is_local(self._bind)):
@@ -142,7 +145,7 @@ class _Service(LoopHost):
         keep_freed_memory(broker=True)
         self.thread = LoopThread("syncline-broker")
         super().__init__(self.thread, keys.credentials if keys else None, self._fail)
-        self._keys, self._timers = keys, timers
+        self._keys, self._timers, self._process = keys, timers, os.getpid()
         self.ended: Future[None] = self.thread.ended
         self._failure: Error | None = None
         self._resources = ExitStack()
@@ -231,6 +234,8 @@ class _Service(LoopHost):
             raise self._failure
 
     async def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has no such thread
         with suppress(RuntimeError):  # the loop has closed
             self.post(self.stopped, None)
         await asyncio.wrap_future(self.ended)

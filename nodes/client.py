@@ -74,7 +74,7 @@ class Client:
 
     async def observe(self, name: str, *, wait: bool = True) -> "State":
         """Open a state read-only. No round waits for an observer. Without `wait`, the state must exist."""
-        return State(self._portal, await self._portal.call(self._portal.core.observe(name, wait)))
+        return State(self._portal, await self._portal.call(self._portal.core.observe(name, bool(wait))))
 
     async def publish(self, name: str, arrays: Mapping[str, Any]) -> int:
         """Replace a state's values exactly, creating it if need be, and return its version."""
@@ -125,6 +125,10 @@ class State:
     async def sync(self, arrays: Mapping[str, Array], weight: float = 1, *, loss: float | None = None) -> int:
         """Push `arrays` minus the base, write the newest version into them, and return its number."""
         return await self._portal.call(self._handle.sync(arrays, weight, loss))
+
+    async def load_base(self, arrays: Mapping[str, Array]) -> int:
+        """Overwrite `arrays` with the base, and return its version."""
+        return await self._portal.call(self._handle.load_base(arrays))
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """The current version, then always the newest, until the last worker has closed."""

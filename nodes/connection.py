@@ -74,6 +74,8 @@ class Connection:
         self.welcome: m.Welcome | None = None
         self.ready = False  # every link is up
         self.data: dict[int, Link] = {}
+        # Uploads start just past the shard on this machine, so that hosts start on different links.
+        self.first_shard = identity.rank
         self._asked: dict[int, _Asked] = {}
         self._streams: dict[tuple[int, int], tuple[Party, int]] = {}  # (shard, state) -> its fetch
         self._fatal: Error | None = None
@@ -104,6 +106,8 @@ class Connection:
         """Wait for a condition, unless the call is cancelled or the broker is lost first."""
         call = self.calls.current
         if not condition():
+            if self._outage and not call.has_waited:
+                self._outage, self._down_since = None, self.host.now()  # a new call tries anew
             yield (
                 lambda: (
                     condition() or call.cancelled or self._fatal or self._outage or (party and party.failure)
@@ -112,6 +116,14 @@ class Connection:
             if not condition():
                 self.check(party)
                 raise UnreachableError(self._outage)
+
+    def within(self, seconds: float, condition: Condition, party: Party | None = None) -> Steps[bool]:
+        """As `until`, but False if the time runs out first."""
+        deadline = self.host.now() + seconds
+        if seconds < math.inf:
+            self.host.call_at(deadline + 0.001, self.calls.wake)
+        yield from self.until(lambda: condition() or self.host.now() >= deadline, party)
+        return bool(condition())
 
     def check(self, party: Party | None = None) -> None:
         if error := self._fatal or (party.failure if party else None):
@@ -141,11 +153,8 @@ class Connection:
         self.check(party)
         asked = self._asked[message.request] = _Asked(self.framed(message), explanation, self.host.now())
         self.control.send_frame(asked.frame)
-        deadline = self.host.now() + patience
-        if patience < math.inf:
-            self.host.call_at(deadline + 0.01, self.calls.wake)
         try:
-            yield from self.until(lambda: asked.reply or self.host.now() >= deadline, party)
+            yield from self.within(patience, lambda: asked.reply, party)
         finally:
             del self._asked[message.request]
         if asked.reply is None:
@@ -173,9 +182,7 @@ class Connection:
         if not self._wants_hints:
             self._wants_hints = True
             self._subscribe()
-        deadline = self.host.now() + _POLL_SECONDS
-        self.host.call_at(deadline, self.calls.wake)
-        yield from self.until(lambda: self.hints > hints or self.host.now() >= deadline - 1e-3, party)
+        yield from self.within(_POLL_SECONDS, lambda: self.hints > hints, party)
 
     def _subscribe(self) -> None:
         if self._hint_wire:
@@ -262,6 +269,8 @@ class Connection:
                 if shard in self.data and self.data[shard].address != address:
                     self._drop_shard(shard)
                 if shard not in self.data:
+                    if self.host.is_here(address):
+                        self.first_shard = shard + 1
                     self.data[shard] = Link(
                         self.host, self, address, partial(self._hello, "data"), self.traffic
                     )

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..protocol import kernels
 from ..protocol import messages as m
-from ..protocol.errors import Error, UsageError, error_named
+from ..protocol.errors import Error, UnreachableError, UsageError, error_named
 from ..protocol.layout import Array, Layout
 from ..protocol.rows import checked_indices
-from ..runtime.calls import Steps, Turns
+from ..runtime.calls import Condition, Steps, Turns
 from ..runtime.delta import Delta, Fill
 from ..runtime.download import Download
 from ..runtime.lane import Lane
@@ -89,7 +89,7 @@ class Handle:
             if self._base is None and base.version != self._opened_at:
                 raise UsageError(
                     f"sync has no base: state {self.name!r} was opened without `init` at version "
-                    f"{self._opened_at}, and has moved on. Pull it first, or open it with `init`."
+                    f"{self._opened_at}, and has moved on. Start from `await state.load_base(arrays)`."
                 )
             if self._base is None:
                 yield from self._set_base(base)
@@ -98,10 +98,10 @@ class Handle:
 
     # Sending
 
-    def _until(self, condition: Any) -> Steps[None]:
+    def _until(self, condition: Condition) -> Steps[None]:
         return self._connection.until(condition, self.exchange)
 
-    def _take_turn(self, my_turn: Any) -> Steps[None]:
+    def _take_turn(self, my_turn: Condition) -> Steps[None]:
         """Wait for earlier calls, and for the verdict on a delta that one of them left in flight."""
         self._connection.check(self.exchange)
         if self.exchange.role == "observer":
@@ -118,23 +118,29 @@ class Handle:
 
     def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
         """Once this returns, the caller's arrays have been read."""
-        delta.encode(self.exchange.state, pieces, fill, self._lane, self.exchange.flush)
+        delta.encode(
+            self.exchange.state, pieces, fill, self._lane, self._connection.first_shard, self.exchange.flush
+        )
         self.exchange.delta = delta
         self.exchange.flush()
         yield from self._calls.drain(self._lane)
 
     def _verdict(self, delta: Delta) -> Steps[m.Receipt]:
-        if delta.long_uploads:
-            self._calls.enter("send")
-            links = self._connection.data
-            yield from self._until(
-                lambda: (
-                    delta.receipt
-                    or all(shard in links and links[shard].delivered for shard in delta.long_uploads)
-                )
-            )
-        self._calls.enter("wait")
-        yield from self._until(lambda: delta.receipt)
+        links = self._connection.data
+
+        def delivered() -> bool:
+            return all(shard in links and links[shard].delivered for shard in delta.long_uploads)
+
+        try:
+            if delta.long_uploads:
+                self._calls.enter("send")
+                yield from self._until(lambda: delta.receipt or delivered())
+            self._calls.enter("wait")
+            yield from self._until(lambda: delta.receipt)
+        except UnreachableError as error:
+            raise UnreachableError(
+                f"{error} This client still holds the delta, so do not push it again."
+            ) from None
         assert delta.receipt
         return delta.receipt
 
@@ -164,10 +170,8 @@ class Handle:
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             self._calls.enter("encode")
-            replacement, delta = (
-                Replacement(self.layout, self.settings, arrays),
-                Delta(self.exchange.next_push(0.0)),
-            )
+            replacement = Replacement(self.layout, self.settings, arrays)
+            delta = Delta(self.exchange.next_push(0.0))
             delta.push.replace = True
             yield from self._send(delta, replacement.pieces, replacement.fill)
             return (yield from self._committed(delta))
@@ -190,10 +194,10 @@ class Handle:
                 try:
                     weight, loss = _numbers(weight, loss)
                     self._local.bind(arrays)
+                    base = yield from self._require_base()
                 except UsageError:
                     self._skip()
                     raise
-                base = yield from self._require_base()
                 if refusal := (yield from self._land()):
                     logger.warning("A delta that was no longer awaited was refused: %s", refusal)
                 self._connection.check(self.exchange)
@@ -270,11 +274,19 @@ class Handle:
         )
         self.loaded = base.version, base.weight
 
-    def load_base(self, arrays: Mapping[str, Array]) -> Steps[None]:
-        assert self._base
-        self._local.bind(arrays)
-        yield from self._load(self._base)
-        self._let_go()
+    def load_base(self, arrays: Mapping[str, Array]) -> Steps[int]:
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            self._local.bind(arrays)
+            try:
+                if self._base is None:
+                    yield from self.download_base()
+                yield from self._land()
+                assert self._base
+                yield from self._load(self._base)
+                return self.loaded[0]
+            finally:
+                self._let_go()
 
     def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
         """Leave the rounds, wait until `peers` workers have come and gone, and load the last version."""
@@ -382,20 +394,16 @@ class Handle:
                     return None
                 yield from connection.news(hints, self.exchange)
         except Error as error:
-            if connection.stopped or isinstance(error, Closed):
+            if connection.stopped or isinstance(error, UsageError):  # the state or the client was closed
                 return None
             raise
 
     # Leaving
 
     def leave(self) -> m.Close:
-        self.exchange.end(Closed(f"State {self.name!r} was closed. Open it again to use it."))
+        self.exchange.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
         self._pulled = None
         return m.Close(next(self._connection.ids), self.exchange.sender)
-
-
-class Closed(UsageError):
-    """A call on a state or a client that was closed."""
 
 
 def _numbers(weight: Any, loss: Any) -> tuple[float, float | None]:

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ..protocol.errors import RefusedError, UsageError
+from ..runtime.keys import require_text
 from .adapters import Adapter, Arrays, adapt
 from .client import connect
 from .schedule import Schedule
@@ -53,6 +54,7 @@ def join(
     schedule = Schedule(every)
     check_options(options)
     adapter = adapt(model)
+    require_text(broker=broker)
     address = os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
     # A notebook cell that is run again must not leave its earlier self holding up the rounds.
     if earlier := _open_runs.get((id(model), name, address)):

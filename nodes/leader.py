@@ -9,13 +9,14 @@ import numpy as np
 from msgspec import structs
 
 from ..protocol import messages as m
-from ..protocol.errors import Error, ProtocolError, UsageError
+from ..protocol.errors import Error, LimitError, ProtocolError, UsageError
 from ..protocol.layout import Layout, require_same
 from ..protocol.rows import INDEX
 from ..protocol.status import Status
 from ..runtime import options
 from ..runtime.host import Host
 from ..runtime.limits import Limits, enforce
+from ..runtime.share import Share
 from .led_state import LedState, Sender
 from .log import Follower, Log
 from .peer import Peer
@@ -221,6 +222,11 @@ class Leader:
             raise ProtocolError("A state was opened before every shard had joined.")
         settings = options.resolve(ours.options, request.options)
         self._check_size(ours, new=state is None)
+        try:
+            # Once the state is in the log, every restart would fail the same way.
+            Share(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings)
+        except MemoryError:
+            raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
         key = self._host.random_id()
         self.log.append(m.Create(key, name, structs.replace(ours, options=options.frozen(settings))))
         return self._lead(key)

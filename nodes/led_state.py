@@ -84,7 +84,7 @@ class LedState:
         self._alarm = math.inf
         self._gated = True
         self._vacant: dict[tuple[str, int], float] = {}  # by run and rank: when it is no longer expected
-        self._explained = host.now()
+        self._explained = self._active = host.now()  # active: of the last arrival, version or finish
         # After a restart the old members are waited for, so that the open round has the same deltas.
         self._absent = dict.fromkeys(self.record.members, host.now() + liveness)
         for sender, name in self.record.members.items():
@@ -99,6 +99,7 @@ class LedState:
     def attach(self, sender: Sender) -> None:
         self.senders[sender.id], hello, record = sender, sender.peer.hello, self.record
         sender.since = self._host.now()
+        self._active = sender.since if sender.role == "worker" else self._active
         sender.recent.append((sender.since, 0.0))
         self._absent.pop(sender.id, None)
         if sender.role == "worker" and sender.id not in record.members:
@@ -145,7 +146,7 @@ class LedState:
             self._changed(self.key)
 
     def finish(self, sender: Sender, finish: Finish) -> None:
-        sender.finished = True
+        sender.finished, self._active = True, self._host.now()
         self._leave(sender.id)
         if finish.peers:
             self._finishing[sender.id] = (finish, self._host.now() + START_SECONDS)
@@ -261,6 +262,7 @@ class LedState:
                 self._answer(push, Receipt(push.sender, push.seq, version))
             self._tally(pushes, version)
             version += 1
+        self._active = self._host.now()
         self._changed(self.key)
 
     def _tally(self, pushes: list[Push], version: int) -> None:
@@ -289,11 +291,16 @@ class LedState:
             if (deadline := self.schedule.deadline()) < self._alarm:
                 self._alarm = deadline
                 self._host.call_at(deadline, self._ring)
-        if not self.record.members and now >= self._vacant_until:
+        if self._finishing and now >= self._vacant_until and self._others_are_done(now):
             for sender, (finish, deadline) in list(self._finishing.items()):
                 if not self._shortfall(finish.peers) or now >= deadline:
                     del self._finishing[sender]
                     self._tell(sender, Done(finish.request))
+
+    def _others_are_done(self, now: float) -> bool:
+        """Workers that answer but no longer push are given up on, as in a round."""
+        stuck = not self._offers and now >= self._active + max(self.settings.grace, self._liveness)
+        return stuck or not self.record.members
 
     def _ring(self) -> None:
         self._alarm = math.inf

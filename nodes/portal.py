@@ -14,12 +14,11 @@ from ..protocol.errors import Error, UsageError
 from ..protocol.messages import PROTOCOL, Hello
 from ..runtime.calls import Call, Steps
 from ..runtime.identity import rank
-from ..runtime.keys import parse_target
+from ..runtime.keys import parse_target, require_text
 from ..runtime.loop import LoopHost, LoopThread
 from ..runtime.memory import keep_freed_memory
 from ..runtime.timers import Timers
 from .connection import Connection
-from .handle import Closed
 from .worker_core import WorkerCore
 
 logger = logging.getLogger("syncline")
@@ -59,6 +58,7 @@ os.register_at_fork(after_in_child=_shared.reset)
 
 class Portal:
     def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
+        require_text(address=address, key=key)
         address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
         if not address:
             raise UsageError(
@@ -77,7 +77,7 @@ class Portal:
     @property
     def core(self) -> WorkerCore:
         if self._core is None:
-            raise Closed(_NOT_CONNECTED)
+            raise UsageError(_NOT_CONNECTED)
         return self._core
 
     def start(self) -> "Future[None]":
@@ -108,7 +108,7 @@ class Portal:
     def _submit(self, call: Call) -> None:
         with self._lock:
             if self._thread is None:
-                raise Closed(_NOT_CONNECTED)
+                raise UsageError(_NOT_CONNECTED)
             if os.getpid() != self._hello.pid:
                 raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
             self._host.post(self.core.connection.calls.start, call)
@@ -170,7 +170,7 @@ class Portal:
     def close(self) -> "Future[None]":
         with self._lock:
             thread, self._thread = self._thread, None
-        if thread:
+        if thread and os.getpid() == self._hello.pid:  # a forked child has no such thread
             self._finished.set_running_or_notify_cancel()
             thread.loop.call_soon_threadsafe(self._leave)
         elif not self._finished.running() and not self._finished.done():
@@ -198,7 +198,7 @@ def _unwrap(result: T, error: Exception | None) -> T:
 
 
 def _seconds(timeout: Any) -> float | None:
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         if timeout is None or 0 < float(timeout) <= math.inf:
             return None if timeout is None else min(float(timeout), 1e9)
     raise UsageError(

@@ -1,9 +1,11 @@
 """A whole worker without sockets, clock or threads: opening, publishing and asking about the broker."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from ..protocol import messages as m
@@ -15,10 +17,12 @@ from ..runtime.lane import Lane
 from ..runtime.options import to_wire
 from ..runtime.pushing import fingerprint
 from .connection import Connection
-from .handle import Closed, Handle
+from .handle import Handle
 from .snapshot import Snapshot
 
-_EAGER_BYTES = 64 << 10  # a state this small is downloaded at once, even if only its rows may be needed
+logger = logging.getLogger("syncline")
+
+_EAGER_BYTES = 1 << 20  # a state this small is downloaded at once, even if only its rows may be needed
 _GOODBYE_SECONDS = 2.0
 
 
@@ -126,7 +130,8 @@ class WorkerCore:
                     raise
 
     def newer(self, seen: Mapping[str, int], prefix: str = "") -> Steps[dict[str, Snapshot]]:
-        if not isinstance(seen, Mapping) or not isinstance(prefix, str):
+        versions = isinstance(seen, Mapping) and all(isinstance(version, Real) for version in seen.values())
+        if not versions or not isinstance(prefix, str):
             raise UsageError("newer takes a dict of name and version, such as {'a': 3}, and a prefix string.")
         look = m.Look(next(self.connection.ids), prefix, prefix=True)
         found = yield from self.connection.request(look, m.Versions)
@@ -155,7 +160,10 @@ class WorkerCore:
 
     def stop(self) -> Steps[None]:
         yield from self.connection.request(m.Stop(next(self.connection.ids)), m.Done)
-        yield from self.connection.until(lambda: not self.connection.control.up)
+        while not (yield from self.connection.within(10, lambda: not self.connection.control.up)):
+            logger.warning(
+                "Waiting up to two minutes for the workers to leave. `syncline status` names them."
+            )
 
     def abandon(self, handle: Handle) -> None:
         self._handles.pop(handle.exchange.sender, None)
@@ -185,7 +193,7 @@ class WorkerCore:
             yield from self._say_goodbye(handles)
         finally:
             self.connection.close(
-                Closed("The client was closed. Use it inside `async with syncline.connect()`.")
+                UsageError("The client was closed. Use it inside `async with syncline.connect()`.")
             )
         # Other calls may still be letting go of their arrays.
         me = self._calls.current

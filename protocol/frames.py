@@ -18,10 +18,10 @@ DIGEST_BYTES = 8
 NO_DATA = memoryview(b"")
 # Each frame costs several thread wake-ups, but a frame cannot start to travel until it is whole.
 _DATA_BYTES = 3 << 19
-_CHUNKS_OF_WORK = 12
+_CHUNKS_OF_WORK = 6
 _PIECES = 2048
 
-encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode  # a name may be a numpy string
 _decoder = msgspec.msgpack.Decoder(Message)
 
 

@@ -24,6 +24,7 @@ class Call:
     done: Outcome
     timed: bool = True  # a watcher waits all the time, which says nothing about the worker
     cancelled: bool = False
+    has_waited: bool = False
     condition: Condition = lambda: True
 
 
@@ -81,7 +82,7 @@ class Calls:
     def _step(self, call: Call) -> None:
         self.current = call
         try:
-            call.condition = next(call.steps)
+            call.condition, call.has_waited = next(call.steps), True
         except StopIteration as end:
             self._end(call, end.value, None)
         except Exception as error:

@@ -29,7 +29,13 @@ class Delta:
         self._sent: dict[int, int] = {}
 
     def encode(
-        self, state: int, pieces: dict[int, list[Piece]], fill: Fill, lane: Lane, ready: Callable[[], None]
+        self,
+        state: int,
+        pieces: dict[int, list[Piece]],
+        fill: Fill,
+        lane: Lane,
+        first: int,
+        ready: Callable[[], None],
     ) -> None:
         """Queue the encoding of each shard's pieces. Shards take turns, so that all links start early."""
         push, uploads = self.push, []
@@ -49,7 +55,7 @@ class Delta:
             self._frames[shard].append(frame)
             ready()
 
-        first = push.sender % max(1, len(uploads))
+        first %= max(1, len(uploads))
         for turn in zip_longest(*uploads[first:], *uploads[:first]):
             for shard, upload in filter(None, turn):
                 lane.add(

@@ -43,6 +43,9 @@ class Host(Protocol):
 
 
 class WorkerHost(Host, Protocol):
+    def is_here(self, address: str) -> bool:
+        """Whether an address is known to be this machine's."""
+
     def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
         """Listen to a broker's announcements."""
 

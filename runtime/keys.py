@@ -162,6 +162,14 @@ def _parse_invite(text: str) -> Target:
     return Target(normal_address(place), Credentials(keys[:40], keys[40:]))
 
 
+def require_text(**arguments: object) -> None:
+    """Refuse what is neither None, a string nor a path. A number would be taken for a file descriptor."""
+    for name, value in arguments.items():
+        if not isinstance(value, str | os.PathLike | None):
+            hint = " Pass its `.address`." if hasattr(type(value), "address") else ""
+            raise UsageError(f"{name} must be a string or a path, not a {type(value).__name__}.{hint}")
+
+
 def parse_target(text: str | os.PathLike[str], key: str | os.PathLike[str] | Keys | None = None) -> Target:
     """Read an address, an invite or a file that holds either. `key` is a key file or an invite's file."""
     text = os.fspath(text).strip()

@@ -1,11 +1,14 @@
 """The real world of a core: an event loop on a thread of its own, with a ZeroMQ context and a pool."""
 
 import asyncio
+import ipaddress
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +16,7 @@ import zmq
 
 from ..protocol.frames import Frame
 from .host import Hangup, Wire
-from .keys import Credentials
+from .keys import Credentials, split_address
 from .pool import Pool
 from .sockets import Dealer, Subscriber
 
@@ -106,6 +109,14 @@ class LoopHost:
     ) -> Wire:
         callbacks = partial(self.guarded, on_frame), partial(self.guarded, on_hangup)
         return Dealer(self._thread.context, self._loop, address, self._credentials, *callbacks, self.shards())
+
+    def is_here(self, address: str) -> bool:
+        with suppress(OSError, ValueError):
+            host = ipaddress.ip_address(split_address(address)[0])
+            with socket.socket(socket.AF_INET6 if host.version == 6 else socket.AF_INET) as probe:
+                probe.bind((str(host), 0))
+                return True
+        return False
 
     def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
         return Subscriber(

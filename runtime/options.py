@@ -33,7 +33,10 @@ def _checked(name: str, value: Any) -> Any:
         kind, make = (Rule, make_rule) if name == "rule" else (Codec, make_codec)
         if isinstance(value, str | Choice):
             return make(value) if isinstance(value, str) else make(value.name, value.settings)
-        valid, wanted = isinstance(value, kind), f"a name or a {name} object"
+        valid, wanted = (
+            isinstance(value, kind),
+            f"a name or a {name} object, such as a class called with its settings",
+        )
     elif name == "mode":
         valid, wanted = isinstance(value, str) and value in ("rounds", "async"), "'rounds' or 'async'"
     elif name == "grace":

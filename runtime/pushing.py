@@ -8,8 +8,8 @@ import xxhash
 
 from ..protocol import ranges, rows
 from ..protocol.codecs import Codec
-from ..protocol.errors import RefusedError, UsageError
-from ..protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array, chunks, mismatch
+from ..protocol.errors import MismatchError, RefusedError, UsageError
+from ..protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array, chunks
 from ..protocol.messages import Form, Piece
 from ..protocol.rows import Rows
 from .options import Settings
@@ -39,7 +39,8 @@ def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec) -> Pie
 
 def tensor_named(state: str, layout: Layout, name: str) -> Tensor:
     if name not in layout.by_name:
-        raise mismatch(state, repr(name), None, "one")
+        known = ", ".join(map(repr, list(layout.by_name)[:8])) + ", …" * (len(layout.by_name) > 8)
+        raise MismatchError(f"State {state!r} has no tensor {name!r}. Use one of its own: {known}.")
     return layout.by_name[name]
 
 
@@ -48,11 +49,21 @@ def conforming(state: str, tensor: Tensor, value: Any, shape: tuple[int, ...]) -
     array = as_array(tensor.name, value)
     if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
         kinds = "biuf" if tensor.kind is not Kind.EXACT or not array.size else "biu"
-        with np.errstate(over="ignore"):
-            array = array.astype(tensor.master) if array.dtype.kind in kinds else array
+        if array.dtype.kind in kinds:
+            with np.errstate(over="ignore"):
+                cast = array.astype(tensor.master)
+            array = cast if tensor.kind is not Kind.EXACT or (cast == array).all() else array
     if array.shape != shape or (array.dtype != tensor.dtype and array.dtype.name not in _names(tensor)):
         expected = tensor.spec if shape == tensor.shape else f"{tensor.spec}, so these rows are {list(shape)}"
-        raise mismatch(state, tensor.name, expected, f"{array.dtype.name}{list(array.shape)}")
+        remedy = (
+            f"Convert it with .astype({tensor.spec.dtype!r})"
+            if array.shape == shape
+            else "Give it that shape"
+        )
+        raise MismatchError(
+            f"State {state!r} has {tensor.name} as {expected}, but the delta is "
+            f"{array.dtype.name}{list(array.shape)}. {remedy}."
+        )
     return array
 
 

@@ -21,6 +21,7 @@ class Local:
         self._state, self._layout, self._aliases = state, layout, aliases
         self._remainders: dict[int, Array] = {}
         self.arrays: list[Array] = []
+        self._views: dict[int, Array] = {}  # flat, of those that need no copy
         self.last_plan: tuple[dict[int, Form], Pieces] = {}, {}  # most syncs send the same pieces
         self.tied: set[int] = set()  # a second name for an earlier array, which must move only once
 
@@ -29,7 +30,8 @@ class Local:
             raise UsageError(f"sync takes a dict such as {{'w': w}}, not a {type(arrays).__name__}.")
         for name in arrays.keys() - self._layout.by_name.keys() - self._aliases.keys():
             tensor_named(self._state, self._layout, name)
-        bound, first = [], dict[int, int]()
+        bound, first = [], dict[object, int]()
+        alone = len(self._layout.tensors) == 1
         for tensor in self._layout.tensors:
             if (array := arrays.get(tensor.name)) is None:
                 raise mismatch(self._state, tensor.name, tensor.spec, None)
@@ -41,12 +43,17 @@ class Local:
                 raise mismatch(
                     self._state, tensor.name, tensor.spec, f"{array.dtype.name}{list(array.shape)}"
                 )
-            first.setdefault(id(array), tensor.index)
+            first.setdefault(alone or (array.ctypes.data, array.shape, array.strides), tensor.index)
             bound.append(np.asarray(array))
         self.arrays, self.tied = bound, set(range(len(bound))) - set(first.values())
+        self._views = {
+            tensor.index: array.reshape(-1)
+            for tensor, array in zip(self._layout.tensors, bound, strict=True)
+            if ranges.is_plain(array, tensor.master)
+        }
 
     def release(self) -> None:
-        self.arrays = []
+        self.arrays, self._views = [], {}
 
     def rebase(self, base: list[Array]) -> None:
         """Assume that the caller's arrays are the base, cast. Then an untouched model's delta is zero."""
@@ -64,6 +71,8 @@ class Local:
                 ranges.write(array, 0, values)
 
     def read(self, tensor: Tensor, start: int, stop: int) -> Array:
+        if tensor.index in self._views:
+            return self._views[tensor.index][start:stop]
         values = ranges.read(self.arrays[tensor.index], start, stop, tensor.master)
         if tensor.index in self._remainders:
             values += self._remainders[tensor.index][start:stop]
@@ -76,7 +85,7 @@ class Local:
 
     def write_back(self, tensor: Tensor, start: int, values: Array) -> None:
         """Store what `read` gave, after changing it."""
-        if not ranges.is_plain(self.arrays[tensor.index], tensor.master):
+        if tensor.index not in self._views:
             self.write(tensor, start, values)
 
     def remainder(self, index: int) -> Array | None:

@@ -205,7 +205,7 @@ async def test_a_closed_client_ends_its_waiting_calls(cluster):
 
 
 async def test_a_large_state_opened_without_init_is_fetched_when_sync_needs_it(cluster):
-    init = {"w": np.ones(100_000, "f4")}
+    init = {"w": np.ones(300_000, "f4")}
     (creator,) = await cluster.workers(1, init, mode="async", rule="sum")
     client = await cluster.client()
     early, late = await client.open("model"), await client.open("model")
@@ -213,8 +213,41 @@ async def test_a_large_state_opened_without_init_is_fetched_when_sync_needs_it(c
     arrays = copy_of(init)
     assert await early.sync(arrays) == 1
     await creator.push(init)
-    with pytest.raises(syncline.UsageError, match="Pull it first"):
+    with pytest.raises(syncline.UsageError, match="load_base"):
         await late.sync(arrays)
-    (await late.pull()).load_into(arrays)
+    assert await late.load_base(arrays) == 2
+    await creator.push(init)
+    assert await late.load_base(arrays) == 2
     await late.sync(arrays)
-    assert (arrays["w"] == 2).all()
+    assert (arrays["w"] == 3).all()
+
+
+async def test_a_push_that_outlasted_an_outage_counts_once_when_the_broker_is_back(tmp_path):
+    broker = syncline.Broker(tmp_path / "states", bind=f"ipc://{tmp_path}/b")
+    await broker.__aenter__()
+    async with syncline.connect(broker.address, timeout=3) as client:
+        state = await client.open("model", vector(0), rule="sum")
+        await broker.__aexit__(None)
+        with pytest.raises(syncline.UnreachableError, match="do not push it again"):
+            await state.push(vector(1))
+        async with broker:
+            assert await state.push(vector(10)) == 2
+            assert (await state.pull())["w"] == 11
+
+
+async def test_numpy_strings_are_names_too(cluster):
+    client, name = await cluster.client(), np.str_("w")
+    await (await client.open(name, {name: np.zeros(1)}, mode=np.str_("async"))).push({name: np.ones(1)})
+    assert (await (await client.observe("w", wait=0)).pull())["w"] == 1
+    assert list(await client.newer({}, name)) == ["w"]
+
+
+async def test_an_argument_of_the_wrong_type_is_a_usage_error(cluster):
+    with pytest.raises(syncline.UsageError, match="Pass its"):
+        syncline.connect(cluster.broker)
+    with pytest.raises(syncline.UsageError, match="key must be"):
+        syncline.Broker(key=3)
+    with pytest.raises(syncline.UsageError, match="name and version"):
+        await (await cluster.client()).newer({"a": None})
+    with pytest.raises(syncline.UsageError, match="async with"):
+        await syncline.connect(cluster.broker.address).open("model")

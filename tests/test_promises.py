@@ -8,9 +8,10 @@ from simulation.world import Worker, World
 
 from syncline.nodes.worker_core import Model
 from syncline.protocol import layout
-from syncline.protocol.errors import StateLostError, StorageError, UnreachableError
+from syncline.protocol.errors import LimitError, StateLostError, StorageError, UnreachableError
 from syncline.protocol.messages import Leave
 from syncline.runtime.calls import Cancelled
+from syncline.runtime.share import Share
 
 
 @pytest.fixture
@@ -335,6 +336,25 @@ def test_a_worker_that_finishes_waits_for_a_late_starter_and_loads_its_work(worl
     late.do(late.core.close())
     world.wait(finished, 1)
     assert model["w"][0] == 11
+
+
+def test_a_worker_that_finishes_waits_for_a_busy_one_but_not_for_a_stuck_one(world):
+    done, other = members(world, "ab", grace=30)
+    finished = done.start(done.state.finish(w(0), peers=2))
+    for _ in range(5):
+        world.clock.run(20)
+        world.wait(other.push())
+    assert seconds_until(world, finished) == pytest.approx(30, abs=1.1)
+
+
+def test_a_state_too_large_for_the_machine_is_refused_before_it_is_logged(world):
+    def no_memory(*_):
+        raise MemoryError
+
+    world.set(Share, "__init__", no_memory)
+    with pytest.raises(LimitError, match="more shards"):
+        Member(world, "a")
+    assert not world.brokers[0].core.shard.ledger.states
 
 
 def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(sharded):

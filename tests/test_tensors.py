@@ -81,7 +81,7 @@ async def test_an_array_under_two_names_moves_once(cluster):
     tied = np.zeros(2, "f4")
     (state,) = await cluster.workers(1, {"a": tied, "b": tied}, codec="q8", rule=syncline.Sum(lr=2))
     tied += 1
-    await state.sync({"a": tied, "b": tied})
+    await state.sync({"a": tied, "b": tied[:]})
     assert tied == pytest.approx(2)
 
 

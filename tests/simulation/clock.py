@@ -67,6 +67,9 @@ class Process:
     def dial(self, address, on_frame, on_hangup):
         return self.network.dial(self, address, on_frame, on_hangup)
 
+    def is_here(self, address):
+        return False
+
     def subscribe(self, address, on_hint):
         return self.network.subscribe(self, on_hint)
 
