@@ -17,6 +17,7 @@ from ..runtime.calls import Condition, Steps, Turns
 from ..runtime.delta import Delta, Fill
 from ..runtime.download import Download
 from ..runtime.lane import Lane
+from ..runtime.memory import return_freed_memory
 from ..runtime.options import resolve
 from ..runtime.pushing import Pieces, Pushed, Replacement, tensor_named
 from ..runtime.replica import FetchedRows, Replica
@@ -206,7 +207,8 @@ class Handle:
                 delta = Delta(self.exchange.next_push(weight), base)
                 delta.push.loss = loss
                 delta.push.computed_at = base.version if drop_if_stale else m.NO_VERSION
-                if overlap and self.settings.codec.lossless:
+                if overlap and self.settings.codec.lossless and any(t.narrow for t in self.layout.tensors):
+                    return_freed_memory()  # the last patch's frames
                     work = synced.fold_into_remainders
                     delta.on_commit = partial(self._lane.add, None, work, self.layout.elements)
                 base.pause()

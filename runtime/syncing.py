@@ -10,6 +10,7 @@ from ..protocol.errors import UsageError
 from ..protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
 from ..protocol.messages import Form, Piece
 from ..protocol.scratch import scratch
+from .memory import return_freed_memory
 from .options import Settings
 from .pushing import Pieces, chunk_pieces, tensor_named
 
@@ -144,10 +145,12 @@ class Synced:
 
     def fold_into_remainders(self) -> None:
         """Once committed, a raw delta of 16-bit tensors need not be held beside a patch that is as large."""
-        for index, start in list(self._sent):
+        for count, (index, start) in enumerate(list(self._sent), 1):
             if (remainder := self._local.remainder(index)) is not None and index not in self._local.tied:
                 sent = self._sent.pop((index, start))[1].view(remainder.dtype)
                 remainder[start : start + len(sent)] -= sent
+            if count % 64 == 0:  # the patch is arriving meanwhile
+                return_freed_memory()
 
     def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
         if tensor.index in self._local.tied:
