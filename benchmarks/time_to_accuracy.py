@@ -2,8 +2,8 @@
 
     python benchmarks/time_to_accuracy.py
 
-Every method gets the same MLP, first weights, batches, optimizer and schedule, and one thread a host. Accuracy
-is checked with the clock stopped, after every 12,800 samples, when all replicas are equal.
+Every method gets the same MLP, first weights, batches, optimizer and schedule, and one thread a host.
+Accuracy is checked with the clock stopped, after every 12,800 samples, when all replicas are equal.
 """
 
 import argparse
