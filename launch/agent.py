@@ -170,6 +170,13 @@ async def status_at(invite: str, timeout: float) -> Status:
         return await client.status()
 
 
+async def stop_at(invite: str, timeout: float) -> None:
+    from ..nodes.client import connect
+
+    async with asyncio.timeout(timeout), connect(invite, timeout=timeout) as client:
+        await client.stop()
+
+
 def ranks_in(status: Status) -> list[int]:
     return sorted({worker.rank for state in status.states for worker in state.workers})
 

@@ -17,7 +17,7 @@ from typing import Any
 from ..protocol.errors import Error, UsageError
 from ..runtime.keys import Keys
 from . import orders
-from .agent import ranks_in, status_at
+from .agent import ranks_in, status_at, stop_at
 from .link import HostLostError
 from .plan import Plan
 from .runs import Run, Shelf, new_directory
@@ -287,6 +287,10 @@ class Launcher:
                 announced = True
                 await asyncio.sleep(0.5)
         self._supervision.dismiss_brokers()
+        if self._all_serve() and not self._supervision.is_stopping:
+            # Unlike a signal, this tells observers that the run is over, and gives them a last pull.
+            with suppress(Error, TimeoutError):
+                await stop_at(self._invite(None), timeout=10)
         waiting = []
         for name, (site, task) in self._brokers.items():
             with suppress(HostLostError):

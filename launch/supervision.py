@@ -66,7 +66,7 @@ class Supervision:
 
     def stopped(self, now: float) -> None:
         """A client has stopped the broker."""
-        if self._stopped_at is None:
+        if self._stopped_at is None and not self._brokers_dismissed:
             self._stopped_at = now
 
     def dismiss_brokers(self) -> None:

@@ -178,11 +178,8 @@ class _Service(LoopHost):
         config = replace(config, address=place, announce=self._listener.announce_address)
         self.core = BrokerCore(self, config, shard, tail, disk, self._timers)
         self._resources.callback(self.core.close)
-        self._listener.start(partial(self.guarded, self.core.receive), self._shards_if_new)
+        self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)
         self._serving = True
-
-    def _shards_if_new(self, route: Hashable) -> int:
-        return 0 if self.core.knows(route) else self.core.shard.ledger.shards
 
     def reply(self, route: Hashable, frame: Frame) -> None:
         started = time.perf_counter()

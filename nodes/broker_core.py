@@ -164,9 +164,6 @@ class BrokerCore:
             else:
                 self._host.reply(route, encode(bye))
 
-    def knows(self, route: Hashable) -> bool:
-        return route in self._peers
-
     def lost(self, route: Hashable) -> None:
         if peer := self._peers.get(route):
             self._drop(peer)

@@ -152,6 +152,7 @@ class Leader:
         elif isinstance(message, m.Stop):
             self._begin_stop()
             self._reply(peer, m.Done(message.request))
+            self._stop_if_due()
         else:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
 
@@ -297,6 +298,9 @@ class Leader:
             for name, opens in self._parked.items()
             if (live := [o for o in opens if not o[0].peer.gone])
         }
+        self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
         if self.stop_deadline is not None:
             now = self._host.now()
             roles = {sender.role for client in self.clients.values() for sender in client.senders.values()}

@@ -58,14 +58,14 @@ def split(pieces: Iterable[Piece], data: Array | memoryview) -> Iterator[tuple[P
         offset += piece.size
 
 
-def batches(pieces: Iterable[Piece]) -> list[list[Piece]]:
+def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:
     """Group pieces into frames."""
     groups: list[list[Piece]] = []
     size = work = 0
     for piece in pieces:
         size += piece.size
         work += piece.stop - piece.start
-        full = size > _DATA_BYTES or work > _CHUNKS_OF_WORK * layout.CHUNK_ELEMENTS
+        full = size > _DATA_BYTES or work > length * _CHUNKS_OF_WORK * layout.CHUNK_ELEMENTS
         if not groups or full or len(groups[-1]) == _PIECES:
             groups.append([])
             size, work = piece.size, piece.stop - piece.start

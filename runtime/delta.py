@@ -16,6 +16,8 @@ from .lane import Lane
 
 Fill = Callable[[Piece, Array], None]
 
+_LONGER_FRAMES = 2  # than a patch's: nothing can be merged before the last one anyway
+
 
 class Delta:
     def __init__(self, push: Push, download: Download | None = None) -> None:
@@ -40,7 +42,7 @@ class Delta:
         """Queue the encoding of each shard's pieces. Shards take turns, so that all links start early."""
         push, uploads = self.push, []
         for shard, own in pieces.items():
-            groups = batches(own) or [[]] * push.replace
+            groups = batches(own, _LONGER_FRAMES) or [[]] * push.replace
             parts = [
                 (shard, Upload(state, push.sender, push.seq, part, len(groups), push.replace, group, NO_DATA))
                 for part, group in enumerate(groups)

@@ -27,7 +27,7 @@ _SEAL = struct.Struct("<8sQQ")  # salt, bytes synced, checksum
 _START = _HEADER.size + _CHECKSUM.size
 _MAX_RECORD_BYTES = 0xFFFF_FFFF
 _BLOCK_BYTES = 1 << 20
-_EARLY_SYNC_BYTES = 2 << 20
+_EARLY_SYNC_BYTES = 4 << 20
 _SPILL_FILE_BYTES = 64 << 20
 
 

@@ -22,6 +22,7 @@ from .sockets import DONTWAIT, LINGER_MS, Context, Reader, descriptor_of, make_s
 _SNDMORE = int(zmq.SNDMORE) | DONTWAIT
 _QUEUED_REPLIES = 100_000  # far more than a peer's credit admits
 _CURVE_BYTES = 64
+_REMEMBERED_ROUTES = 50_000
 
 
 def resolved(address: str) -> str:
@@ -135,16 +136,18 @@ class Listener:
         )
         self._gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
-    def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[Hashable], int]) -> None:
-        """`shards` gives their number for a new connection, and 0 for a known one."""
+    def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[], int]) -> None:
+        levelled: set[bytes] = set()
 
         def read() -> None:
             route, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, copy=False)
             whole = not frame.more
             while frame.more:
                 frame = router.recv(DONTWAIT, copy=False)
-            if count := shards(route):
-                level(descriptor_of(frame), count)
+            if route not in levelled and shards() > 1 and level(descriptor_of(frame), shards()):
+                if len(levelled) > _REMEMBERED_ROUTES:
+                    levelled.clear()  # most have closed, and a repeat does no harm
+                levelled.add(route)
             on_frame(route, frame.buffer if whole else b"")
 
         router = self._router

@@ -136,8 +136,7 @@ class Dealer:
 
     def _read(self) -> None:
         frame = self._socket.recv(DONTWAIT, copy=False)
-        if self._shards:
-            level(descriptor_of(frame), self._shards)
+        if self._shards and level(descriptor_of(frame), self._shards):
             self._shards = 0
         self._on_frame(frame.buffer)
 

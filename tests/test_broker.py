@@ -130,4 +130,4 @@ def test_only_competing_connections_to_other_hosts_get_a_fixed_window(shards, ho
         socket.create_connection(server.getsockname()) as connection,
     ):
         fairness.level(connection.fileno(), shards)
-        assert (connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == 200_000) == tuned
+        assert (connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == 140_000) == tuned

@@ -15,6 +15,8 @@ import pytest
 from cli_processes import SYNCLINE, cli, complaint, succeeded
 from launching import AWKWARD_ARGUMENTS, COUNT, SHARDED, STUBBORN, counted, eventually, is_alive, launched
 
+import syncline
+
 
 @pytest.fixture(autouse=True)
 def scripts(tmp_path, monkeypatch):
@@ -177,6 +179,17 @@ def test_a_run_resumes_only_when_given_its_directory_and_with_any_number_of_shar
     shelf.rename(tmp_path / "moved")
     result = cli("run", "--dir", directory, "count.py", 9, SHARDED)
     assert (result.returncode, result.stdout, "Cannot resume" in result.stderr) == (1, "", True)
+
+
+async def test_an_observer_that_is_busy_when_the_workers_finish_is_told_that_the_run_is_over(tmp_path):
+    with running("--dir", "run", "count.py", "inf") as run:
+        run.expect_progress(0)
+        async with syncline.connect("run/invite") as client:
+            watching = (await client.observe("model")).watch()
+            await anext(watching)
+            (tmp_path / "enough").touch()
+            assert "Stopped" not in run.finish()
+            assert [snapshot async for snapshot in watching] == []
 
 
 def test_a_broker_that_keeps_no_states_is_not_restarted():

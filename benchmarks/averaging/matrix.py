@@ -73,10 +73,10 @@ def rounds_for(case):
     work = case.size * case.hosts * {"flower": 8e-9, "hivemind": 5e-9}.get(case.family, 1e-9)
     matchmaking = 0.3 if case.family == "hivemind" else 0
     rough = case.wire_seconds() + work + matchmaking + case.round_trip_ms / 500
-    for above, rounds in [(8, (2, 1)), (1.5, (3, 1)), (0.25, (5, 2)), (0.02, (9, 3))]:
+    for above, rounds in [(8, (2, 1)), (1.5, (3, 1)), (0.25, (7, 2)), (0.02, (15, 3)), (0.001, (60, 10))]:
         if rough > above:
             return rounds
-    return 60, 10
+    return 200, 20
 
 
 def shrunk(case):

@@ -5,6 +5,7 @@ without loading the kernels again.
 """
 
 import asyncio
+import logging
 import sys
 import time
 from concurrent.futures import Future
@@ -89,4 +90,5 @@ class SynclineWorker(Worker):
 
 
 if __name__ == "__main__":
+    logging.getLogger("syncline").setLevel(logging.ERROR)  # the leader would mourn each shard at the end
     obey(Shard() if sys.argv[1] == "broker" else SynclineWorker())
