@@ -291,10 +291,12 @@ class Launcher:
             # Unlike a signal, this tells observers that the run is over, and gives them a last pull.
             with suppress(Error, TimeoutError):
                 await stop_at(self._invite(None), timeout=10)
+                # A signal would kill a process that is already on its way out.
+                await asyncio.wait([task for _, task in self._brokers.values()], timeout=30)
         waiting = []
         for name, (site, task) in self._brokers.items():
             with suppress(HostLostError):
-                if not self._supervision.is_stopping:
+                if not self._supervision.is_stopping and not task.done():
                     await site.link.tell(orders.Terminate(name))
                 if site.link.is_open:
                     waiting.append(task)

@@ -50,7 +50,7 @@ def status(
 
 
 async def _while_live(run: Path, showing: Coroutine[None, None, None]) -> None:
-    """A run that finishes takes its broker with it, which is no failure of the view."""
+    """A run that ends takes its broker with it, which is no failure of the view."""
     import asyncio
 
     from .runs import find_run
@@ -60,9 +60,9 @@ async def _while_live(run: Path, showing: Coroutine[None, None, None]) -> None:
         await asyncio.wait([view], timeout=FRAME_SECONDS)
     if view.cancel():
         await asyncio.wait([view])
-        logging.getLogger("syncline").info("The run has ended.")
     else:
         view.result()
+    logging.getLogger("syncline").info("The run has ended.")
 
 
 async def _print_json(statuses: AsyncIterator["Status"]) -> None:

@@ -15,6 +15,8 @@ from ..runtime.store import Extent
 from ..runtime.timers import Timers
 from .peer import Peer
 
+_HEAD_START_BYTES = 256 << 10
+
 _Key = tuple[int, int, int]  # state, sender, seq
 Keep = Callable[[Frame, Callable[[Extent], None]], None]
 
@@ -129,8 +131,10 @@ class Shard:
         # The leader's own parts precede its commit record in one journal, so one sync covers both.
         if self._disk and self.index != 0:
             self._disk.sync(partial(self._report, staged))
-        else:
-            self._report(staged)
+            return
+        if self._disk and sum(part.size for part in staging.parts.values()) > _HEAD_START_BYTES:
+            self._disk.sync(lambda: None)  # beside the other shards' syncs, and not after them
+        self._report(staged)
 
     def announce_all(self) -> None:
         """Tell a leader that may have restarted what waits here."""

@@ -11,7 +11,7 @@ from typing import Any
 from . import kernels_numpy
 
 # Loading numba costs each process about half a second and 100 MB. Smaller states never win that back.
-_WORTH_LOADING = 1_000_000
+_WORTH_LOADING = 500_000
 
 _log = logging.getLogger("syncline")
 _loaders: dict[int, threading.Thread] = {}
