@@ -25,6 +25,7 @@ logger = logging.getLogger("syncline")
 
 STOP_SECONDS = 120.0  # how long workers get to flush after a stop
 _LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final version
+_LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
 _ANNOUNCE_SECONDS = 0.02
 
 
@@ -152,7 +153,7 @@ class Leader:
         elif isinstance(message, m.Stop):
             self._begin_stop()
             self._reply(peer, m.Done(message.request))
-            self._stop_if_due()
+            self._host.call_at(self._host.now(), self._stop_if_due)
         else:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
 
@@ -308,7 +309,9 @@ class Leader:
                 self.stop_deadline = min(self.stop_deadline, now + _LAST_PULL_SECONDS * bool(roles))
             if now >= self.stop_deadline:
                 self.log.order(m.Order(stop=True))
-                self.log.then(self._stopped)
+                self.log.then(
+                    lambda: self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped)
+                )
 
 
 def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:
