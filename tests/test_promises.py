@@ -363,7 +363,7 @@ def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(shard
     sharded.clock.run(100)
     assert a.core.connection.stopping
     assert sharded.wait(a.push()) == 1
-    assert seconds_until(sharded, stopped) == pytest.approx(20, abs=1.1)
+    assert 20 <= seconds_until(sharded, stopped) < 23  # the next beat, the last words and the checkpoint
     sharded.clock.run(1)
     assert [(broker.alive, broker.error) for broker in sharded.brokers.values()] == [(False, None)] * 2
     with pytest.raises(UnreachableError, match="It was stopped"):
