@@ -21,6 +21,7 @@ import msgspec
 
 from ..protocol.errors import Error, UsageError
 from ..protocol.status import Status
+from ..runtime.pool import usable_cores
 from . import orders
 from .children import GRACE_SECONDS, Child
 from .doors import Doorman, knock
@@ -145,7 +146,7 @@ class Agent:
         environment.pop(b"SYNCLINE_KEY", None)  # an invite has all that is needed
         if order.neighbours > 1:
             # OpenBLAS, MKL and PyTorch all go by this one, and each has a name of its own that overrides it.
-            environment.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, _cores() // order.neighbours))
+            environment.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, usable_cores() // order.neighbours))
         program = os.fsencode(sys.executable) if order.argv[0] == orders.PYTHON else order.argv[0]
         with self._starting:
             if self._closing:
@@ -179,10 +180,6 @@ async def stop_at(invite: str, timeout: float) -> None:
 
 def ranks_in(status: Status) -> list[int]:
     return sorted({worker.rank for state in status.states for worker in state.workers})
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _path(text: bytes) -> Path:

@@ -15,8 +15,8 @@ def usable_cores() -> int:
 class Pool:
     """Each thread takes the next job when it is free. A thread starts only when a job would wait."""
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._most = threads or max(1, min(usable_cores() - 1, _MOST_THREADS))  # one is for the sockets
+    def __init__(self) -> None:
+        self._most = max(1, min(usable_cores() - 1, _MOST_THREADS))  # one is for the sockets
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
