@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_AHEAD_BYTES = 1024
+_AHEAD_BYTES = 4096
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -267,6 +267,6 @@ def prefetch(typing: Any, array: Any, start: Any, vector: Any) -> Any:
         declared = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
         hint = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
         for line in range(0, context.get_abi_sizeof(args[2].type), 64):
-            builder.call(hint, [builder.gep(address, [_I64(_AHEAD_BYTES + line)]), _I32(0), _I32(3), _I32(1)])
+            builder.call(hint, [builder.gep(address, [_I64(_AHEAD_BYTES + line)]), _I32(0), _I32(2), _I32(1)])
 
     return types.none(array, types.int64, vector), lower
