@@ -119,9 +119,8 @@ class Handle:
 
     def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
         """Once this returns, the caller's arrays have been read."""
-        delta.encode(
-            self.exchange.state, pieces, fill, self._lane, self._connection.first_shard, self.exchange.flush
-        )
+        plain, first = self.settings.codec.lossless, self._connection.first_shard
+        delta.encode(self.exchange.state, pieces, fill, plain, self._lane, first, self.exchange.flush)
         self.exchange.delta = delta
         self.exchange.flush()
         yield from self._calls.drain(self._lane)

@@ -6,7 +6,7 @@ of uint8, and may be unaligned.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,9 +15,11 @@ from numpy.typing import DTypeLike
 
 from . import kernels_numpy
 from .kernels import forms
-from .kernels_numpy import BLOCK, PATCH_MAX, RAW, SPARSE_BLOCK, sparse_fields
+from .kernels_numpy import BLOCK, PATCH_MAX, RAW, SPARSE_BLOCK, TERMS, sparse_fields
 from .scratch import Array, scratch
 from .settings import check_setting, make
+
+Terms = Iterable[tuple[Array, float]]  # encoded data, each with its factor
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class Codec(ABC):
         self.decode(data, decoded, factor)
         out += decoded
 
+    def sum(self, terms: Terms, like: Array) -> Array:
+        """The sum of factor * decoded, in a work array that lasts until this thread's next call."""
+        total = scratch("round", len(like), like.dtype)
+        accumulate = self.decode
+        for data, factor in terms:
+            accumulate(data, total, factor)
+            accumulate = self.add
+        return total
+
+    def add_sum(self, terms: Terms, most: int, out: Array, lr: float) -> None:
+        """out += lr * sum(terms), of which there are from 1 to `most`"""
+        forms[out.itemsize].add(RAW, self.sum(terms, out).view(np.uint8), out, float(lr))
+
     def emit(self, change: Array, data: Array, values: Array) -> None:
         """Encode `change` as a patch, and move what the patch holds from `change` into `values`."""
         work = scratch("codec", len(change), change.dtype)
@@ -87,6 +102,12 @@ class _Dense(Codec):
 
     def add(self, data: Array, out: Array, factor: float = 1.0) -> None:
         forms[out.itemsize].add(self._kind, data, out, float(factor))
+
+    def add_sum(self, terms: Terms, most: int, out: Array, lr: float) -> None:
+        if most <= TERMS and (fused := getattr(forms[out.itemsize], "add_sum", None)):
+            fused(self._kind, list(terms), out, float(lr))
+        else:
+            super().add_sum(terms, most, out, lr)
 
     def emit(self, change: Array, data: Array, values: Array) -> None:
         forms[change.itemsize].emit(self._kind, change, data, values)

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from . import kernels_numba, vectors
-from .kernels_numpy import BLOCK, SPARSE_BLOCK, sorting_network, sparse_fields
+from .kernels_numpy import BLOCK, SPARSE_BLOCK, TERMS, sorting_network, sparse_fields
 from .scratch import Array, scratch
 
 
@@ -29,13 +29,14 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
         element = numba.from_dtype(np.dtype(of))
         return numba.types.Array(element, dimensions, "C", readonly=not writes, aligned=False)
 
-    whole, real = numba.int64, numba.float64
+    whole, real, several = numba.int64, numba.float64, numba.types.UniTuple
     source, target, data, data_out = array(dtype), array(dtype, True), array("u1"), array("u1", True)
     indices = array("u2", True)
     return {
         "encode": (whole, source, source, data_out),
         "decode": (whole, data, target, real),
         "add": (whole, data, target, real),
+        "add_sum": (whole, several(data, TERMS), several(real, TERMS), whole, target, real),
         "emit": (whole, target, data_out, target),
         "follow": (whole, data, whole, data, target, target),
         "largest": (source,),
@@ -67,6 +68,10 @@ def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., A
     def encode(kind: int, values: Array, minus: Array | None, data: Array) -> None:
         loop(kind, values, nothing if minus is None else minus, data)
 
+    def add_sum(kind: int, terms: list[tuple[Array, float]], out: Array, lr: float) -> None:
+        datas, factors = zip(*terms, *[terms[0]] * (TERMS - len(terms)), strict=True)
+        loop(kind, datas, factors, len(terms), out, lr)
+
     def select(values: Array, keep: int, data: Array) -> None:
         work = scratch("kept", SPARSE_BLOCK, dtype), scratch("places", SPARSE_BLOCK, np.uint16)
         loop(values, keep, *sparse_fields(data, len(values)), *work)
@@ -77,5 +82,5 @@ def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., A
     def add_middle(table: Array, drop: int, change: Array) -> None:
         loop(table, drop, change, sorting_network(len(table)), scratch("columns", len(table) * BLOCK, dtype))
 
-    adapters: list[Callable[..., None]] = [encode, select, scatter, add_middle]
+    adapters: list[Callable[..., None]] = [encode, add_sum, select, scatter, add_middle]
     return next((adapter for adapter in adapters if adapter.__name__ == name), loop)

@@ -10,7 +10,7 @@ import xxhash
 from . import layout
 from .errors import ProtocolError
 from .layout import Array
-from .messages import Message, Patch, Piece, Upload
+from .messages import Form, Message, Patch, Piece, Upload
 
 Frame = bytes | memoryview
 
@@ -56,6 +56,18 @@ def split(pieces: Iterable[Piece], data: Array | memoryview) -> Iterator[tuple[P
     for piece in pieces:
         yield piece, whole[offset : offset + piece.size]
         offset += piece.size
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Neighbouring chunks as one piece, for data that is plain numbers. One long pass beats several short."""
+    runs: list[Piece] = []
+    for piece in pieces:
+        last = runs[-1] if runs and piece.form is not Form.ROWS else None
+        if last and (last.tensor, last.stop, last.form) == (piece.tensor, piece.start, piece.form):
+            runs[-1] = Piece(piece.tensor, last.start, piece.stop, piece.form, last.size + piece.size)
+        else:
+            runs.append(piece)
+    return runs
 
 
 def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:

@@ -154,6 +154,15 @@ def add(kind: int, data: Array, out: Array, factor: float) -> None:
         store(out, start, _read(kind, data, out, start) * factor + _load(out, start))
 
 
+def add_sum(kind: int, datas: Any, factors: Any, count: int, out: Array, lr: float) -> None:
+    """Of the tuples `datas` and `factors`, the first `count` are terms."""
+    for start in range(0, len(out), BLOCK):
+        total = _read(kind, datas[0], out, start) * factors[0]
+        for term in range(1, count):
+            total = _read(kind, datas[term], out, start) * factors[term] + total
+        store(out, start, total * lr + _load(out, start))
+
+
 def emit(kind: int, change: Array, data: Array, values: Array) -> None:
     for start in range(0, len(change), BLOCK):
         _write(kind, max(min(_load(change, start), PATCH_MAX), -PATCH_MAX), data, change, start)

@@ -12,6 +12,7 @@ RAW, BF16, F16 = 0, -1, -2
 
 BLOCK = 128
 SPARSE_BLOCK = 4096
+TERMS = 4  # the most that the numba form sums in one pass
 F16_MAX = 65504.0
 # Under half the gap between the largest float32s, so adding it to a finite number gives a finite one.
 PATCH_MAX = 2.0**100

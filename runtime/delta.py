@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 from msgspec import structs
 
-from ..protocol.frames import NO_DATA, Frame, batches, decode, elements_in, encode, reserve, split
+from ..protocol.frames import NO_DATA, Frame, batches, decode, elements_in, encode, joined, reserve, split
 from ..protocol.layout import Array
 from ..protocol.messages import Piece, Push, Receipt, Upload
 from .buffers import allocate
@@ -35,11 +35,15 @@ class Delta:
         state: int,
         pieces: dict[int, list[Piece]],
         fill: Fill,
+        plain: bool,
         lane: Lane,
         first: int,
         ready: Callable[[], None],
     ) -> None:
-        """Queue the encoding of each shard's pieces. Shards take turns, so that all links start early."""
+        """Queue the encoding of each shard's pieces. Shards take turns, so that all links start early.
+
+        If the data is `plain` numbers, `fill` is given neighbouring chunks as one piece.
+        """
         push, uploads = self.push, []
         for shard, own in pieces.items():
             groups = batches(own, _LONGER_FRAMES) or [[]] * push.replace
@@ -61,7 +65,10 @@ class Delta:
         for turn in zip_longest(*uploads[first:], *uploads[:first]):
             for shard, upload in filter(None, turn):
                 lane.add(
-                    self, partial(_build, upload, fill), elements_in(upload.pieces), partial(done, shard)
+                    self,
+                    partial(_build, upload, fill, plain),
+                    elements_in(upload.pieces),
+                    partial(done, shard),
                 )
 
     def committed(self) -> None:
@@ -85,8 +92,8 @@ class Delta:
 
 
 @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
-def _build(upload: Upload, fill: Fill) -> Frame:
+def _build(upload: Upload, fill: Fill, plain: bool) -> Frame:
     frame, data = reserve(upload, allocate)
-    for piece, own in split(upload.pieces, data):
+    for piece, own in split(joined(upload.pieces) if plain else upload.pieces, data):
         fill(piece, own)
     return frame

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from ..protocol.frames import Frame
 from .store import Checkpoint, Extent
-
-T = TypeVar("T")
 
 
 class Hangup(Enum):
@@ -34,8 +32,8 @@ class Host(Protocol):
 
     def random_id(self) -> int: ...
 
-    def run(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
-        """Run a job off the core's thread."""
+    def run(self, job: Callable[[], bool], wake: Callable[[], None]) -> None:
+        """Run a job off the core's thread, and call back if it returns True."""
 
     def dial(
         self, address: str, on_frame: Callable[[Frame], None], on_hangup: Callable[[Hangup], None]

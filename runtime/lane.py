@@ -13,6 +13,10 @@ T = TypeVar("T")
 INLINE_ELEMENTS = 32_768  # less work than this is quicker than a hand-over to another thread
 
 
+def _nothing() -> None:
+    pass
+
+
 @dataclass(slots=True)
 class _Job:
     step: Hashable
@@ -26,7 +30,8 @@ class _Job:
 class Lane:
     """Neighbouring jobs of one step run in parallel; steps, and all callbacks, run in order.
 
-    A step of None is one that no other job shares. With no host, everything runs inline.
+    A step of None is one that no other job shares. Either all jobs of a step have a callback, or none has.
+    With no host, everything runs inline.
     """
 
     def __init__(self, host: Host | None) -> None:
@@ -47,11 +52,13 @@ class Lane:
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call back on the core's thread once all earlier jobs are done."""
-        self.add(None, lambda: None, 0, lambda _: callback())
+        self.add(None, _nothing, 0, lambda _: callback())
 
-    def _finish(self, job: _Job, result: Any) -> None:
-        job.finished, job.result = True, result
-        self._advance()
+    def _work(self, job: _Job) -> bool:
+        """Returns whether anything waits for the job. If not, the core's thread is spared a wake-up."""
+        job.result, job.work = job.work(), _nothing
+        job.finished = True
+        return bool(job.done or self._waiting)
 
     def _advance(self) -> None:
         if self._advancing:
@@ -67,9 +74,9 @@ class Lane:
                 elif waiting and (not running or running[0].step == waiting[0].step is not None):
                     running.append(job := waiting.popleft())
                     if self.host and job.elements > INLINE_ELEMENTS:
-                        self.host.run(job.work, partial(self._finish, job))
+                        self.host.run(partial(self._work, job), self._advance)
                     else:
-                        job.finished, job.result = True, job.work()
+                        self._work(job)
                 else:
                     return
         finally:

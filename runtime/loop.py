@@ -95,10 +95,11 @@ class LoopHost:
     def random_id(self) -> int:
         return secrets.randbits(62) + 1
 
-    def run(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+    def run(self, job: Callable[[], bool], wake: Callable[[], None]) -> None:
         def work() -> None:
             try:
-                self.post(done, job())
+                if job():
+                    self.post(wake)
             except Exception as error:
                 self.post(self._failed, error)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..protocol import rows
 from ..protocol.codecs import Codec
-from ..protocol.frames import DIGEST_BYTES, digest, elements_in, split
+from ..protocol.frames import DIGEST_BYTES, digest, elements_in, joined, split
 from ..protocol.layout import Array, Layout, Tensor
 from ..protocol.messages import NO_VERSION, Form, Patch, Piece
 from .download import Download
@@ -16,6 +16,10 @@ from .lane import Lane
 
 class Follower(Protocol):
     """Moves the caller's arrays along with the replica."""
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether patches are plain values that replace the caller's, so that a piece may span chunks."""
 
     def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
         """Apply a piece to `held` and to the caller's array. False leaves `held` to the replica."""
@@ -83,7 +87,8 @@ class Replica(Download):
 
     @np.errstate(all="ignore")  # the caller's arrays may hold anything
     def _apply(self, patch: Patch, follower: Follower | None) -> None:
-        for piece, data in split(patch.pieces, patch.data):
+        pieces = joined(patch.pieces) if follower and follower.overwrites else patch.pieces
+        for piece, data in split(pieces, patch.data):
             tensor, held = self._layout.tensors[piece.tensor], self.arrays[piece.tensor]
             if piece.form is not Form.ROWS:
                 held = held[piece.start : piece.stop]

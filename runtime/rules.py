@@ -11,12 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from ..protocol.codecs import Codec
 from ..protocol.errors import StorageError, UsageError
 from ..protocol.kernels import forms
-from ..protocol.kernels_numpy import RAW
 from ..protocol.scratch import Array, scratch
 from ..protocol.settings import check_setting, make
 
@@ -48,12 +45,7 @@ class Rule(ABC):
 
 def weighted_sum(codec: Codec, deltas: Deltas, like: Array) -> Array:
     """The sum of share times delta, in a work array that lasts until this thread's next call."""
-    total = scratch("round", len(like), like.dtype)
-    accumulate = codec.decode
-    for data, share in deltas:
-        accumulate(data, total, share)
-        accumulate = codec.add
-    return total
+    return codec.sum(deltas, like)
 
 
 @dataclass(frozen=True)
@@ -70,8 +62,7 @@ class _Linear(Rule):
                 codec.add(data, change, self.coefficient(share))
         else:
             # The step is formed first, so that a large state rounds it only once.
-            total = weighted_sum(codec, self._weighted(deltas), change)
-            forms[change.itemsize].add(RAW, total.view(np.uint8), change, self.lr)
+            codec.add_sum(self._weighted(deltas), count, change, self.lr)
 
     def _weighted(self, deltas: Deltas) -> Deltas:
         return deltas

@@ -9,7 +9,7 @@ import numpy as np
 from ..protocol import layout, rows
 from ..protocol.codecs import Codec, Raw
 from ..protocol.errors import ProtocolError, RefusedError
-from ..protocol.frames import split
+from ..protocol.frames import joined, split
 from ..protocol.layout import MAX_MAGNITUDE, Array, Kind, Tensor
 from ..protocol.messages import Form, Piece, Upload
 from .options import Settings
@@ -89,29 +89,39 @@ def check_upload(
         raise _malformed("its parts disagree")
     if sum(piece.size for piece in upload.pieces) != len(upload.data):
         raise _malformed("its pieces do not add up to its data")
-    for piece, data in split(upload.pieces, upload.data):
+    for piece in upload.pieces:
         if piece.tensor not in spans or piece.stop <= piece.start:
             raise _malformed("a piece is empty or belongs to another shard")
-        tensor, span = tensors[piece.tensor], spans[piece.tensor]
-        codec = settings.codec if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
-        if piece.form is Form.ROWS:
-            if upload.replace or tensor.kind is not Kind.PARAMETER or not settings.rule.linear:
-                raise _malformed("this state takes no rows")
-            data = _check_rows(tensor, piece, data, span)
-        else:
-            _check_chunk(tensor, piece, span, staging, codec)
-        if tensor.kind is not Kind.EXACT and not upload.replace:
-            peak = codec.peak(data, piece.stop - piece.start, tensor.master)
-            if not peak <= MAX_MAGNITUDE:
-                raise RefusedError(
-                    f"The delta for {tensor.name!r} holds NaN, infinity or a magnitude above "
-                    f"{MAX_MAGNITUDE:g}, so none of it was applied. Training has probably diverged: "
-                    "lower the learning rate, or clip the gradients."
-                )
+        tensor = tensors[piece.tensor]
+        if piece.form is not Form.ROWS:
+            _check_chunk(tensor, piece, spans[piece.tensor], staging, settings.codec)
+        elif upload.replace or tensor.kind is not Kind.PARAMETER or not settings.rule.linear:
+            raise _malformed("this state takes no rows")
+    if not upload.replace:
+        _check_values(upload, tensors, spans, settings.codec)
     if upload.replace and len(staging.parts) + 1 == staging.expected:
         owned = sum(-(-(stop - start) // layout.CHUNK_ELEMENTS) for start, stop in spans.values())
         if len(staging.chunks) != owned:
             raise _malformed("it replaces only some chunks")
+
+
+def _check_values(
+    upload: Upload, tensors: list[Tensor], spans: dict[int, tuple[int, int]], codec: Codec
+) -> None:
+    for piece, data in split(joined(upload.pieces) if codec.lossless else upload.pieces, upload.data):
+        tensor = tensors[piece.tensor]
+        if piece.form is Form.ROWS:
+            data = _check_rows(tensor, piece, data, spans[piece.tensor])
+        used = codec if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
+        if (
+            tensor.kind is not Kind.EXACT
+            and not used.peak(data, piece.stop - piece.start, tensor.master) <= MAX_MAGNITUDE
+        ):
+            raise RefusedError(
+                f"The delta for {tensor.name!r} holds NaN, infinity or a magnitude above "
+                f"{MAX_MAGNITUDE:g}, so none of it was applied. Training has probably diverged: "
+                "lower the learning rate, or clip the gradients."
+            )
 
 
 def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: Staging, codec: Codec) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol import ranges, rows
+from ..protocol import layout, ranges, rows
 from ..protocol.errors import UsageError
 from ..protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
 from ..protocol.messages import Form, Piece
@@ -138,7 +138,12 @@ class Synced:
             self._codec.encode(values, data, base)
         else:
             data[:] = (values - base if piece.form is Form.DELTA else values).view(np.uint8)
-        self._sent[piece.tensor, piece.start] = piece.form, data
+        if len(values) <= layout.CHUNK_ELEMENTS:
+            self._sent[piece.tensor, piece.start] = piece.form, data
+            return
+        for start, stop in chunks(0, len(values)):
+            own = data[start * values.itemsize : stop * values.itemsize]
+            self._sent[piece.tensor, piece.start + start] = piece.form, own
 
     def encoded(self) -> None:
         self._base = []  # it may be replaced by a copy, and must not be kept twice
@@ -152,19 +157,25 @@ class Synced:
             if count % 64 == 0:  # the patch is arriving meanwhile
                 return_freed_memory()
 
+    @property
+    def overwrites(self) -> bool:
+        return self.untouched and self._codec.lossless
+
     def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
         if tensor.index in self._local.tied:
             return False
-        exact = self.untouched and self._codec.lossless
+        exact = self.overwrites
         if piece.form is Form.ROWS:
             indices, values = rows.unpack(tensor, piece, data)
             positions = rows.positions(tensor, piece, indices)
             self._local.add_at(tensor, positions, values - held[positions], values if exact else None)
             return False
-        sent = self._sent.pop((piece.tensor, piece.start), None)
         if exact or tensor.kind is Kind.BUFFER:  # adding to a buffer could make a variance negative
+            for start in range(piece.start, piece.stop, layout.CHUNK_ELEMENTS):
+                self._sent.pop((piece.tensor, start), None)
             self._local.write(tensor, piece.start, data.view(tensor.master))
             return False
+        sent = self._sent.pop((piece.tensor, piece.start), None)
         local = self._local.read(tensor, piece.start, piece.stop)
         fused = piece.form is Form.DELTA and sent is not None
         if sent and fused:

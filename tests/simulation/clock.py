@@ -61,8 +61,8 @@ class Process:
         elif self.alive:
             callback()
 
-    def run(self, job, done):
-        self.soon("job", lambda: self.soon("job", partial(done, job())))
+    def run(self, job, wake):
+        self.soon("job", lambda: job() and self.soon("job", wake))
 
     def dial(self, address, on_frame, on_hangup):
         return self.network.dial(self, address, on_frame, on_hangup)
