@@ -115,9 +115,11 @@ class Shard:
     def _keep(self, part: Part, frame: Frame) -> None:
         part.resident = self._resident_bytes + part.size <= self._limits.staged_memory_bytes
         self._resident_bytes += part.size * part.resident
-        if self._disk or not part.resident:
-            self.unwritten_bytes += part.size * (not part.resident)
-            (self._disk.append if self._disk else self._spill)(frame, partial(self._written, part))
+        self.unwritten_bytes += part.size * (not part.resident)
+        if self._disk:
+            self._disk.append(frame, partial(self._written, part), cached=not part.resident)
+        elif not part.resident:
+            self._spill(frame, partial(self._written, part))
 
     def _written(self, part: Part, extent: Extent) -> None:
         part.extent = extent

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..protocol.frames import Frame
+from .appending import LARGE_BYTES
 from .store import Checkpoint, Extent, Store
 
 Post = Callable[[Callable[[], None]], None]
@@ -75,9 +76,11 @@ class ThreadedDisk:
         self._cached_bytes = 0
         self._journal, self._checkpoints = Writer(post, failed, store.sync), Writer(post, failed)
 
-    def append(self, record: Frame, done: Callable[[Extent], None] | None = None) -> None:
-        self._cached_bytes += len(record)
-        self._journal.add(partial(self._store.append, record), done)
+    def append(
+        self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False
+    ) -> None:
+        self._cached_bytes += len(record) * (cached or len(record) < LARGE_BYTES)
+        self._journal.add(partial(self._store.append, record, cached), done)
 
     def sync(self, done: Callable[[], None]) -> None:
         self._journal.add(None, done)

@@ -54,7 +54,10 @@ class Disk(Protocol):
     id: str
     segment: int
 
-    def append(self, record: Frame, done: Callable[[Extent], None] | None = None) -> None: ...
+    def append(
+        self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False
+    ) -> None:
+        """Ask for `cached` if the record will be read back soon."""
 
     def sync(self, done: Callable[[], None]) -> None: ...
 

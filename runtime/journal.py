@@ -17,6 +17,7 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from ..protocol.errors import StorageError
+from .appending import Appender
 from .durable import File, damaged, explained, flush, write_atomically
 
 _MAGIC = b"syncline"
@@ -27,7 +28,6 @@ _SEAL = struct.Struct("<8sQQ")  # salt, bytes synced, checksum
 _START = _HEADER.size + _CHECKSUM.size
 _MAX_RECORD_BYTES = 0xFFFF_FFFF
 _BLOCK_BYTES = 1 << 20
-_EARLY_SYNC_BYTES = 4 << 20
 _SPILL_FILE_BYTES = 64 << 20
 
 
@@ -58,9 +58,7 @@ class Segment:
         self._sealed = _START  # the size at which there is nothing new to sync
         self._file = File(os.open(path, os.O_RDWR), path)
         self._writing = threading.Lock()
-        self._early: threading.Thread | None = None
-        self._early_error: OSError | None = None
-        self._unflushed = 0
+        self._appender = Appender(self._file)
         header = self._file.read(0, _START)
         if header[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(header[: _HEADER.size])):
             raise damaged(path, "its header fails its checksum")
@@ -80,7 +78,7 @@ class Segment:
     def is_empty(path: Path) -> bool:
         return path.stat().st_size <= _START
 
-    def append(self, record: bytes | memoryview) -> Extent:
+    def append(self, record: bytes | memoryview, cached: bool) -> Extent:
         view = memoryview(record).cast("B") if len(record) else b""
         size = len(view)
         if size > _MAX_RECORD_BYTES:
@@ -90,26 +88,15 @@ class Segment:
         with self._writing:
             start = self.size
             header = _RECORD.pack(size, size ^ _MAX_RECORD_BYTES, self._checksum(view, start))
-            self.size = self._file.write(start, header, view)
-            self._unflushed += size
-            if self._unflushed >= _EARLY_SYNC_BYTES and not (self._early and self._early.is_alive()):
-                self._unflushed = 0
-                self._early = threading.Thread(target=self._sync_early, name="syncline-journal", daemon=True)
-                self._early.start()
+            self.size = self._appender.write(start, header, view, cached)
         return Extent(self.number, size, self._file, start + _RECORD.size)
 
     def sync(self) -> None:
         size = self.size
         if size == self._sealed:
             return
-        self._unflushed = 0
         flush(self._file.descriptor)
         with self._writing:
-            # The kernel reports a lost write once, and the early sync may have been the one told.
-            if self._early:
-                self._early.join()
-            if self._early_error:
-                raise self._early_error
             start = self.size
             self.size = self._file.write(start, self._seal(size, start))
             self._synced = size
@@ -160,13 +147,6 @@ class Segment:
                 self._file.write(offset, self._file.read(offset, _BLOCK_BYTES))
         flush(self._file.descriptor)
         self.sync()
-
-    def _sync_early(self) -> None:
-        """Keep the disk busy while deltas still arrive, so the sync that a commit waits for is short."""
-        try:
-            flush(self._file.descriptor)
-        except OSError as error:
-            self._early_error = error
 
     def _checksum(self, data: bytes | memoryview, offset: int) -> int:
         # Seeded by place, so bytes that are right in another segment or at another offset are wrong here.

@@ -111,9 +111,10 @@ class Store:
             self._trim(first)
         self._open, self.segment = segment, last
 
-    def append(self, record: bytes | memoryview) -> Extent:
+    def append(self, record: bytes | memoryview, cached: bool = False) -> Extent:
+        """Ask for `cached` if the record will be read back soon."""
         with self._writing("append to the journal in"):
-            return self._newest().append(record)
+            return self._newest().append(record, cached)
 
     def sync(self) -> None:
         with self._writing("sync the journal in"):

@@ -13,8 +13,8 @@ class Disk:
         self._busy = False
         self._durable_bytes = os.path.getsize(self._journal())
 
-    def append(self, record, done=None):
-        self._add(partial(self._store.append, record), done)
+    def append(self, record, done=None, cached=False):
+        self._add(partial(self._store.append, record, cached), done)
 
     def sync(self, done):
         self._add(None, done)
