@@ -47,18 +47,25 @@ class Lane:
     def add(
         self, step: Hashable, work: Callable[[], T], elements: int, done: Callable[[T], None] | None = None
     ) -> None:
+        """No callback of an earlier job runs inside this call."""
         self._waiting.append(_Job(step, work, elements, done))
-        self._advance()
+        if len(self._waiting) == 1:
+            self._advance()
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call back on the core's thread once all earlier jobs are done."""
         self.add(None, _nothing, 0, lambda _: callback())
 
     def _work(self, job: _Job) -> bool:
-        """Returns whether anything waits for the job. If not, the core's thread is spared a wake-up."""
+        """On another thread. If nothing waits for the job, the core's thread is spared a wake-up."""
         job.result, job.work = job.work(), _nothing
-        job.finished = True
+        if job.done is None:
+            job.finished = True
         return bool(job.done or self._waiting)
+
+    def _finish(self, job: _Job) -> None:
+        job.finished = True
+        self._advance()
 
     def _advance(self) -> None:
         if self._advancing:
@@ -74,9 +81,9 @@ class Lane:
                 elif waiting and (not running or running[0].step == waiting[0].step is not None):
                     running.append(job := waiting.popleft())
                     if self.host and job.elements > INLINE_ELEMENTS:
-                        self.host.run(partial(self._work, job), self._advance)
+                        self.host.run(partial(self._work, job), partial(self._finish, job))
                     else:
-                        self._work(job)
+                        job.finished, job.result = True, job.work()
                 else:
                     return
         finally:

@@ -11,13 +11,14 @@ from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
 
 from ..protocol.errors import UsageError
 from ..protocol.frames import Frame
 from .buffers import sendable
-from .fairness import level
 from .keys import Keys, public_key, split_address
-from .sockets import DONTWAIT, LINGER_MS, Context, Reader, descriptor_of, make_socket
+from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket
+from .tcp import Tuner, accept_unpaced
 
 _SNDMORE = int(zmq.SNDMORE) | DONTWAIT
 _QUEUED_REPLIES = 100_000  # far more than a peer's credit admits
@@ -92,7 +93,10 @@ class Listener:
                 _QUEUED_REPLIES,
                 4096,
             )
-            self.address = self._bind(self._router, address)
+            with self._router.get_monitor_socket(zmq.EVENT_LISTENING) as events:
+                self.address = self._bind(self._router, address)
+                accept_unpaced(parse_monitor_message(events.recv_multipart())["value"])
+                self._router.disable_monitor()
             if announce_port is not None:
                 self._publisher = self._server(zmq.PUB, address, 4096)
                 if address.startswith("ipc://"):
@@ -137,17 +141,18 @@ class Listener:
         self._gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
     def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[], int]) -> None:
-        levelled: set[bytes] = set()
+        tuners: dict[bytes, Tuner] = {}
 
         def read() -> None:
             route, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, copy=False)
             whole = not frame.more
             while frame.more:
                 frame = router.recv(DONTWAIT, copy=False)
-            if route not in levelled and shards() > 1 and level(descriptor_of(frame), shards()):
-                if len(levelled) > _REMEMBERED_ROUTES:
-                    levelled.clear()  # most have closed, and a repeat does no harm
-                levelled.add(route)
+            if (tuner := tuners.get(route)) is None:
+                if len(tuners) > _REMEMBERED_ROUTES:
+                    tuners.clear()  # most have closed, and the others are measured again
+                tuner = tuners[route] = Tuner()
+            tuner.heard(frame, shards())
             on_frame(route, frame.buffer if whole else b"")
 
         router = self._router

@@ -12,9 +12,9 @@ import zmq
 from ..protocol.errors import LimitError, UsageError
 from ..protocol.frames import Frame
 from .buffers import sendable
-from .fairness import level
 from .host import Hangup
 from .keys import Credentials, public_key, split_address
+from .tcp import Tuner
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
@@ -45,13 +45,6 @@ def _secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
         socket.curve_serverkey = credentials.broker_public.encode()
         socket.curve_secretkey = credentials.secret.encode()
         socket.curve_publickey = public_key(credentials.secret).encode()
-
-
-def descriptor_of(frame: zmq.Frame) -> int:
-    """The connection that a frame came on, or -1."""
-    with suppress(zmq.ZMQError):
-        return int(frame.get(zmq.SRCFD))
-    return -1
 
 
 class Reader:
@@ -99,7 +92,7 @@ class Dealer:
         on_hangup: Callable[[Hangup], None],
         shards: int,
     ) -> None:
-        self._shards = shards
+        self._shards, self._tuner = shards, Tuner()
         self._loop, self._address, self._on_frame, self._on_hangup = loop, address, on_frame, on_hangup
         self._socket = socket = make_socket(context, zmq.DEALER, address, _LARGEST_REPLY_BYTES)
         socket.reconnect_ivl, socket.connect_timeout, socket.tcp_maxrt = -1, 3000, 20_000
@@ -136,8 +129,7 @@ class Dealer:
 
     def _read(self) -> None:
         frame = self._socket.recv(DONTWAIT, copy=False)
-        if self._shards and level(descriptor_of(frame), self._shards):
-            self._shards = 0
+        self._tuner.heard(frame, self._shards)
         self._on_frame(frame.buffer)
 
     def _read_event(self) -> None:

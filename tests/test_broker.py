@@ -11,7 +11,6 @@ import zmq
 
 import syncline
 from syncline.protocol import frames, messages
-from syncline.runtime import fairness
 
 INIT = {"w": np.zeros(1, "f4")}
 
@@ -119,15 +118,3 @@ async def test_nothing_is_left_running_afterwards(tmp_path):
         if thread.name.startswith("syncline"):
             thread.join(30)
             assert not thread.is_alive(), thread.name
-
-
-@pytest.mark.parametrize(
-    "shards, host, tuned", [(4, "127.0.0.2", True), (2, "127.0.0.2", False), (4, "127.0.0.1", False)]
-)
-def test_only_competing_connections_to_other_hosts_get_a_fixed_window(shards, host, tuned):
-    with (
-        socket.create_server((host, 0)) as server,
-        socket.create_connection(server.getsockname()) as connection,
-    ):
-        fairness.level(connection.fileno(), shards)
-        assert (connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == 140_000) == tuned

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import random
 import signal
@@ -311,16 +312,52 @@ def test_one_failed_fsync_ends_all_writing(tmp_path, monkeypatch):
     assert files(tmp_path) == before
 
 
-def test_an_error_that_only_an_early_sync_saw_fails_the_next_sync(tmp_path, monkeypatch):
-    def fail_in_the_background(descriptor):
-        if threading.current_thread() is not threading.main_thread():
+@pytest.mark.parametrize("way", ["direct", "cached", "refused at open", "refused in mid-record"])
+def test_large_records_give_the_same_file_however_they_are_written(tmp_path, monkeypatch, way):
+    real_open, real_write, direct_writes = os.open, os.pwritev, []
+
+    def refuse():
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    def open_file(path, flags, *mode):
+        return refuse() if flags & os.O_DIRECT and way == "refused at open" else real_open(path, flags, *mode)
+
+    def write(file, parts, at):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
+            direct_writes.append(at)
+            if len(direct_writes) == 2 and way == "refused in mid-record":
+                refuse()
+        return real_write(file, parts, at)
+
+    monkeypatch.setattr(os, "open", open_file)
+    monkeypatch.setattr(os, "pwritev", write)
+    store, source = opened(tmp_path), random.Random(0)
+    records = [source.randbytes((5 << 20) - 56 - 16)]  # it ends where a page does
+    # The next record's header ends before, at and after the end of a page.
+    for gap in (17, 16, 15, 1):
+        used = 56 + sum(16 + len(record) for record in records)
+        records += [source.randbytes(-(used + 16 + gap) % 4096), source.randbytes(300_000)]
+    extents = [store.append(record, cached=way == "cached") for record in records]
+    assert [extent.read(0, extent.size) for extent in extents] == records
+    store.close()
+    assert contents(tmp_path) == (None, records)
+    assert len(direct_writes) == {"direct": 7, "refused in mid-record": 2}.get(way, 0)
+
+
+def test_a_failed_direct_write_ends_all_writing(tmp_path, monkeypatch):
+    def write(file, parts, at, real=os.pwritev):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(file, parts, at)
 
     store = opened(tmp_path)
-    monkeypatch.setattr(os, "fdatasync", fail_in_the_background)
-    store.append(bytes(5 << 20))
-    with pytest.raises(StorageError, match="Input/output error"):
-        store.sync()
+    store.append(b"kept")
+    monkeypatch.setattr(os, "pwritev", write)
+    for attempt in (lambda: store.append(bytes(1 << 20)), store.sync):
+        with pytest.raises(StorageError, match="Input/output error"):
+            attempt()
+    store.close()
+    assert contents(tmp_path) == (None, [b"kept"])
 
 
 @pytest.fixture
