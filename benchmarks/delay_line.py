@@ -18,6 +18,9 @@ TUNSETIFF, TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 IFF_TAP, IFF_NO_PI, IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 TUN_F_CSUM, TUN_F_TSO4 = 0x1, 0x2
 
+FRAME_BYTES, SMALL_BYTES = 66_000, 2000
+TURN_FRAMES = 2
+
 
 def open_tap(name):
     tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
@@ -27,17 +30,26 @@ def open_tap(name):
 
 
 def relay(other_end, seconds):
-    in_flight = deque()
+    """Reads and writes take turns, or one busy direction would bunch up the frames of all others."""
+    in_flight, spare = deque(), []
     while True:
         wait = max(0, in_flight[0][0] - time.monotonic()) if in_flight else None
         for tap in select.select(other_end, [], [], wait)[0]:
             with suppress(BlockingIOError):
-                while True:
-                    in_flight.append((time.monotonic() + seconds, other_end[tap], os.read(tap, 1 << 17)))
-        while in_flight and in_flight[0][0] <= time.monotonic():
+                for _ in range(TURN_FRAMES):
+                    # Fresh memory for each frame would cost more than the copy.
+                    spare = spare or [memoryview(bytearray(FRAME_BYTES))]
+                    size = os.readv(tap, spare[-1:])
+                    frame = spare.pop()[:size] if size > SMALL_BYTES else bytes(spare[-1][:size])
+                    in_flight.append((time.monotonic() + seconds, other_end[tap], frame))
+        for _ in range(TURN_FRAMES * len(other_end)):
+            if not in_flight or in_flight[0][0] > time.monotonic():
+                break
             _, tap, frame = in_flight.popleft()
             with suppress(OSError):  # a device that is down loses the frame, as a real one would
                 os.write(tap, frame)
+            if isinstance(frame, memoryview):
+                spare.append(memoryview(frame.obj))
 
 
 def main():
