@@ -11,13 +11,12 @@ from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import parse_monitor_message
 
 from ..protocol.errors import UsageError
 from ..protocol.frames import Frame
 from .buffers import sendable
 from .keys import Keys, public_key, split_address
-from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket
+from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket, next_event
 from .tcp import Tuner, accept_unpaced
 
 _SNDMORE = int(zmq.SNDMORE) | DONTWAIT
@@ -95,7 +94,7 @@ class Listener:
             )
             with self._router.get_monitor_socket(zmq.EVENT_LISTENING) as events:
                 self.address = self._bind(self._router, address)
-                accept_unpaced(parse_monitor_message(events.recv_multipart())["value"])
+                accept_unpaced(next_event(events)[1])
                 self._router.disable_monitor()
             if announce_port is not None:
                 self._publisher = self._server(zmq.PUB, address, 4096)

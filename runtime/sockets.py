@@ -2,6 +2,7 @@
 
 import asyncio
 import socket as plain
+import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,6 +46,11 @@ def _secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
         socket.curve_serverkey = credentials.broker_public.encode()
         socket.curve_secretkey = credentials.secret.encode()
         socket.curve_publickey = public_key(credentials.secret).encode()
+
+
+def next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
+    """Its kind and its value, which is often a descriptor."""
+    return struct.unpack("=Hi", monitor.recv_multipart()[0])
 
 
 class Reader:
@@ -133,7 +139,7 @@ class Dealer:
         self._on_frame(frame.buffer)
 
     def _read_event(self) -> None:
-        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+        event, _ = next_event(self._monitor)
         if self._ending:
             return
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
