@@ -17,18 +17,20 @@ from averaging.units import show_ms
 
 
 def measure(section, quick):
-    runs, started = [], time.monotonic()
+    """A case that a section lists several times gets the median of all its rounds."""
+    results, started = {}, time.monotonic()
     with Bench() as bench:
-        for case in SECTIONS[section]:
+        for case in dict.fromkeys(SECTIONS[section]) if quick else SECTIONS[section]:
             result = bench.measure(shrunk(case), 1, 1) if quick else bench.measure(case, *rounds_for(case))
-            runs.append(Run.of(section, case, result))
+            if results.setdefault(case, result) is not result:
+                results[case].times += result.times
             name = page.label(case).replace("`", "") + ", encrypted" * case.key
             print(
                 f"{section} {time.monotonic() - started:4.0f} s  {name:<26}"
                 f"{page.describe_setting(case):<32}{show_ms(result.seconds):>8} ms",
                 flush=True,
             )
-    return runs
+    return [Run.of(section, case, result) for case, result in results.items()]
 
 
 def main():

@@ -13,6 +13,7 @@ SLOW, FAST = "100mbit", "1gbit"
 SMALL, BASE, LARGE = 4_000, 25_000_000, 250_000_000
 SIZES = (SMALL, 250_000, 2_500_000, BASE, LARGE)
 ROUND_TRIP_MS = 50
+TURNS = 4
 PEERS = [name for name, system in SYSTEMS.items() if system.family != "syncline"]
 CODECS = [name for name in SYSTEMS if name not in PEERS]
 
@@ -30,6 +31,11 @@ def every_codec(rate):
     return [Case(codec, rate) for codec in CODECS] + [sharded(codec, rate) for codec in CODECS]
 
 
+def in_turns(*cases):
+    """The machine's speed drifts, so cases that the cores limit take further turns beside their peer."""
+    return cases * TURNS
+
+
 SECTIONS = {
     "slow-shards": [
         *(Case(peer, SLOW) for peer in PEERS if peer != "flower"),
@@ -42,12 +48,14 @@ SECTIONS = {
         protected(Case("q4", FAST)),
         Case("q4", FAST, shards=4),
         protected(Case("q4", FAST, shards=4)),
+        *in_turns(Case("gloo", FAST), sharded("q4", FAST), sharded("raw", FAST)),
     ],
     "unshaped": [
         *(Case(peer, size=size) for peer in PEERS for size in (SMALL, BASE)),
         Case("raw", size=SMALL),
         sharded("raw", size=SMALL),
         *every_codec(None),
+        *in_turns(Case("gloo", size=SMALL), Case("gloo"), Case("raw", size=SMALL), Case("raw"), Case("q4")),
     ],
     "round-trip": [
         Case("gloo", SLOW, ROUND_TRIP_MS),

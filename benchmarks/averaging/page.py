@@ -10,7 +10,7 @@ import network
 from . import plots
 from .bench import Case
 from .cost_model import ROUND_TRIPS, CostModel
-from .matrix import BASE, FAST, SECTIONS, SLOW, SMALL, sharded
+from .matrix import BASE, FAST, SECTIONS, SLOW, SMALL, TURNS, sharded
 from .results import setting
 from .systems import REQUIREMENTS, SYSTEMS
 from .targets import brokers, targets
@@ -55,7 +55,7 @@ def link_runs(results, rate):
 def links_table(results):
     runs = {rate: link_runs(results, rate) for rate in LINKS}
     rows = []
-    for case in filter(is_standard, SECTIONS["gigabit"]):
+    for case in filter(is_standard, dict.fromkeys(SECTIONS["gigabit"])):
         row = [label(case)]
         for rate in LINKS:
             there = replace(case, rate=rate)
@@ -157,6 +157,7 @@ def write(results, docs):
         "median_error": f"{statistics.median(abs(error) for error, _ in errors):.0%}",
         "worst_error": f"{errors[-1][0]:+.0%} ({label(errors[-1][1])}; {describe_setting(errors[-1][1])})",
         "forecast": forecast(model),
+        "turns": TURNS + 1,
         "least_rounds": min(run.rounds for run in results.runs),
         "most_rounds": max(run.rounds for run in results.runs),
         "spoiled": sum(run.spoiled for run in hivemind),
