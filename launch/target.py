@@ -43,11 +43,14 @@ def named_broker(broker: str | None, directory: Path | None) -> str | None:
 
 def locate(broker: str | None, directory: Path | None) -> str:
     """An address or an invite. An invite holds keys, so never print or log the result."""
-    from .runs import find_broker
+    from .runs import Run, find_broker, newest_first
 
     if found := named_broker(broker, directory) or find_broker(directory):
         return found
+    ended = [run.path for run in ([Run(directory)] if directory else newest_first()) if run.exists()]
     raise UsageError(
-        f"No run is live in {directory or './.syncline'}. "
+        f"No run is live: the one in {ended[0]} has ended. `syncline run --dir` resumes it."
+        if ended
+        else f"No run is live in {directory or './.syncline'}. "
         "Give --dir with a live run's directory, or --broker with an address such as 127.0.0.1:7700."
     )

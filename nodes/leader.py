@@ -115,7 +115,8 @@ class Leader:
     def remove_shard(self, peer: Peer) -> None:
         index, follower = self._follower(peer)
         follower.peer = None
-        logger.warning("Lost shard %d. Its states wait until it is back.", index)
+        if self.stop_deadline is None or self._host.now() < self.stop_deadline:  # or it was told to go
+            logger.warning("Lost shard %d at %s. Its states wait until it is back.", index, follower.address)
 
     def from_shard(self, peer: Peer, message: m.Message) -> None:
         index, follower = self._follower(peer)

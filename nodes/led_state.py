@@ -349,5 +349,5 @@ class LedState:
         if shortfall := self._shortfall():
             return f"waiting for {shortfall} more of its first {self.settings.workers} workers to join"
         if absent := self._log.absent_shards():
-            return f"waiting for shard {listed([str(index) for index in absent])} to come back"
+            return f"waiting for {listed(absent)} to come back"
         return self.schedule.blocker(self._host.now())

@@ -93,5 +93,10 @@ class Log:
         while self._tail and self._tail[0].index < safe:
             self._tail.popleft()
 
-    def absent_shards(self) -> list[int]:
-        return [index for index, follower in self.followers.items() if follower.peer is None]
+    def absent_shards(self) -> list[str]:
+        """With their addresses, since a launcher numbers its processes in an order of its own."""
+        return [
+            f"shard {index}" + (f" at {follower.address}" if follower.address else "")
+            for index, follower in self.followers.items()
+            if follower.peer is None
+        ]

@@ -221,6 +221,7 @@ def test_a_detached_run_outlives_its_terminal_and_is_found_and_stopped():
             assert succeeded(cli("stop")) == "stopped\n"
             output = logs.finish()
         eventually(lambda: not any(map(is_alive, processes)), seconds=15)
+        assert "has ended" in complaint(cli("stop"), 2)
     finally:
         if is_alive(launcher):
             os.kill(launcher, signal.SIGKILL)

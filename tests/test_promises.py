@@ -434,11 +434,21 @@ def test_a_shard_that_is_down_stalls_the_run_is_named_and_loses_nothing(sharded,
     sharded.brokers[1].kill(power_cut=True)
     pushed = a.push(10)
     assert not sharded.clock.run(200, lambda: pushed.done)
-    assert status(sharded).blocker == "waiting for shard 1 to come back"
+    assert status(sharded).blocker == "waiting for shard 1 at tcp://shard1:7700 to come back"
+    assert "Lost shard 1 at tcp://shard1:7700" in caplog.text
     assert "for shard 1 at tcp://shard1:7700" in caplog.text
     sharded.start_broker(1)
     assert sharded.wait(pushed, 2) == 2
     assert list(a.do(a.state.pull())["w"]) == [11] * 4
+
+
+def test_shards_that_leave_because_of_a_stop_are_not_reported_lost(sharded, caplog):
+    a = Member(sharded, "a")
+    sharded.wait(a.push())
+    a.do(a.core.close_state(a.state))
+    a.do(a.core.stop())
+    assert not any(broker.alive for broker in sharded.brokers.values())
+    assert "Lost" not in caplog.text
 
 
 # Restarts
