@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..protocol.errors import Error, UsageError
+from ..protocol.errors import Error
 from .broker_command import broker
 from .demo_command import demo
 from .export_command import export
@@ -16,7 +16,7 @@ from .invite_command import invite
 from .run_commands import check, logs, run
 from .status_command import status
 from .stop_command import stop
-from .terminal import LogFormatter, printable
+from .terminal import LogFormatter, complain
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo)
@@ -64,5 +64,4 @@ def main() -> None:
     try:
         app(prog_name="syncline")
     except Error as error:
-        print(f"syncline: {printable(str(error), keep_lines=True)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(complain(error))

@@ -7,10 +7,10 @@ import sys
 
 import msgspec
 
-from ..protocol.errors import Error, UsageError
+from ..protocol.errors import Error
 from .launcher import Launcher
 from .plan import Plan
-from .terminal import printable
+from .terminal import complain
 
 
 def detach(plan: Plan) -> int:
@@ -52,8 +52,7 @@ def _serve(plan: Plan) -> int:
     try:
         return launcher.launch()
     except Error as error:
-        print(f"syncline: {printable(str(error), keep_lines=True)}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return complain(error)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Text and numbers on their way to a terminal."""
 
 import logging
+import sys
+
+from ..protocol.errors import Error, UsageError
 
 
 def printable(text: str, keep_lines: bool = False) -> str:
@@ -9,6 +12,12 @@ def printable(text: str, keep_lines: bool = False) -> str:
         character if character.isprintable() or (keep_lines and character == "\n") else ascii(character)[1:-1]
         for character in text
     )
+
+
+def complain(error: Error) -> int:
+    """Print an error, and return its exit code."""
+    print(f"syncline: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+    return 2 if isinstance(error, UsageError) else 1
 
 
 def show_bytes(count: float) -> str:

@@ -11,10 +11,11 @@ import numpy as np
 from ..protocol import kernels
 from ..protocol import messages as m
 from ..protocol.errors import Error, UnreachableError, UsageError, error_named
+from ..protocol.frames import Fill
 from ..protocol.layout import Array, Layout
 from ..protocol.rows import checked_indices
 from ..runtime.calls import Condition, Steps, Turns
-from ..runtime.delta import Delta, Fill
+from ..runtime.delta import Delta
 from ..runtime.download import Download
 from ..runtime.lane import Lane
 from ..runtime.memory import return_freed_memory

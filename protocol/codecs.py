@@ -27,7 +27,7 @@ class Codec(ABC):
     """A codec defines `size`, `encode`, `peak` and `decode`, and may fuse the rest for speed."""
 
     name: ClassVar[str]
-    lossless: ClassVar[bool] = False
+    lossless: ClassVar[bool] = False  # the data is the floats themselves, so chunks may be joined into runs
 
     @property
     def patch_codec(self) -> "Codec":

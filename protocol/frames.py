@@ -13,6 +13,7 @@ from .layout import Array
 from .messages import Form, Message, Patch, Piece, Upload
 
 Frame = bytes | memoryview
+Fill = Callable[[Piece, Array], None]  # writes a piece's bytes
 
 DIGEST_BYTES = 8
 NO_DATA = memoryview(b"")

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import ml_dtypes
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
 
 from .errors import MismatchError, UsageError
+from .scratch import Array as Array
 
-Array = NDArray[Any]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 CHUNK_ELEMENTS = 131_072  # 1 MiB of float64, and a whole number of every codec's blocks

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from .durable import File
 
-LARGE_BYTES = 256 << 10 if sys.platform == "linux" else 1 << 62
+_LARGE_BYTES = 256 << 10 if sys.platform == "linux" else 1 << 62
 _PAGE = mmap.PAGESIZE
 _BUFFER_BYTES = 2 << 20  # one huge page
 _SYNC_FILE_RANGE_WRITE = 2
@@ -25,15 +25,15 @@ class Appender:
 
     def write(self, offset: int, header: bytes, record: bytes | memoryview, cached: bool) -> int:
         """Returns the offset after the record. One that will be read back should stay `cached`."""
-        if len(record) < LARGE_BYTES:
+        if len(record) < _LARGE_BYTES:
             return self._file.write(offset, header, record)
         if not (cached or self._refused):
             try:
                 return self._write_direct(offset, header, record)
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if error.errno not in (errno.EINVAL, errno.ENOENT):
                     raise
-                self._refused = True  # by this file system
+                self._refused = True  # by this file system, or for want of /proc
         end = self._file.write(offset, header, record)
         span = ctypes.c_int64(offset), ctypes.c_int64(end - end % _PAGE - offset)
         ctypes.CDLL(None).sync_file_range(self._file.descriptor, *span, _SYNC_FILE_RANGE_WRITE)
@@ -52,7 +52,9 @@ class Appender:
         return self._file.write(offset, record[last:])
 
     def _open_direct(self) -> tuple[File, memoryview]:
-        direct = File(os.open(self._file.path, os.O_WRONLY | os.O_DIRECT), self._file.path)
+        # Not by its path, which may lead to another file by now.
+        same = f"/proc/self/fd/{self._file.descriptor}"
+        direct = File(os.open(same, os.O_WRONLY | os.O_DIRECT), self._file.path)
         aligned = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
         with suppress(OSError):
             aligned.madvise(mmap.MADV_HUGEPAGE)

@@ -7,14 +7,22 @@ from itertools import zip_longest
 import numpy as np
 from msgspec import structs
 
-from ..protocol.frames import NO_DATA, Frame, batches, decode, elements_in, encode, joined, reserve, split
-from ..protocol.layout import Array
+from ..protocol.frames import (
+    NO_DATA,
+    Fill,
+    Frame,
+    batches,
+    decode,
+    elements_in,
+    encode,
+    joined,
+    reserve,
+    split,
+)
 from ..protocol.messages import Piece, Push, Receipt, Upload
 from .buffers import allocate
 from .download import Download
 from .lane import Lane
-
-Fill = Callable[[Piece, Array], None]
 
 _LONGER_FRAMES = 2  # than a patch's: nothing can be merged before the last one anyway
 

@@ -7,7 +7,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..protocol.frames import Frame
-from .appending import LARGE_BYTES
 from .store import Checkpoint, Extent, Store
 
 Post = Callable[[Callable[[], None]], None]
@@ -79,7 +78,7 @@ class ThreadedDisk:
     def append(
         self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False
     ) -> None:
-        self._cached_bytes += len(record) * (cached or len(record) < LARGE_BYTES)
+        self._cached_bytes += len(record)
         self._journal.add(partial(self._store.append, record, cached), done)
 
     def sync(self, done: Callable[[], None]) -> None:

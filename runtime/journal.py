@@ -8,7 +8,6 @@ import os
 import struct
 import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,13 +50,14 @@ class Extent:
 
 
 class Segment:
+    """One thread at a time writes to it."""
+
     def __init__(self, path: Path, store_id: str, number: int) -> None:
         self.number = number
         self.size = _START
         self._synced = _START
         self._sealed = _START  # the size at which there is nothing new to sync
         self._file = File(os.open(path, os.O_RDWR), path)
-        self._writing = threading.Lock()
         self._appender = Appender(self._file)
         header = self._file.read(0, _START)
         if header[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(header[: _HEADER.size])):
@@ -85,23 +85,16 @@ class Segment:
             raise StorageError(
                 f"A record of {size} bytes is over the journal's limit of {_MAX_RECORD_BYTES}."
             )
-        with self._writing:
-            start = self.size
-            header = _RECORD.pack(size, size ^ _MAX_RECORD_BYTES, self._checksum(view, start))
-            self.size = self._appender.write(start, header, view, cached)
+        start = self.size
+        header = _RECORD.pack(size, size ^ _MAX_RECORD_BYTES, self._checksum(view, start))
+        self.size = self._appender.write(start, header, view, cached)
         return Extent(self.number, size, self._file, start + _RECORD.size)
 
     def sync(self) -> None:
-        size = self.size
-        if size == self._sealed:
-            return
-        flush(self._file.descriptor)
-        with self._writing:
-            start = self.size
-            self.size = self._file.write(start, self._seal(size, start))
-            self._synced = size
-            if start == size:
-                self._sealed = self.size
+        if self.size != self._sealed:
+            flush(self._file.descriptor)
+            self._synced = self.size
+            self.size = self._sealed = self._file.write(self.size, self._seal(self.size, self.size))
 
     def uncache(self) -> None:
         """Free the page cache of what is synced. It is seldom read, and would push out the user's data."""

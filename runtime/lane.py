@@ -49,7 +49,7 @@ class Lane:
     ) -> None:
         """No callback of an earlier job runs inside this call."""
         self._waiting.append(_Job(step, work, elements, done))
-        if len(self._waiting) == 1:
+        if len(self._waiting) == 1 or not self._running:
             self._advance()
 
     def then(self, callback: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ def usable_cores() -> int:
 
 
 class Pool:
-    """Each thread takes the next job when it is free. A thread starts only when a job would wait."""
+    """Each thread takes the next job when it is free. A further thread starts only when jobs queue up."""
 
     def __init__(self) -> None:
         self._most = max(1, min(usable_cores() - 1, _MOST_THREADS))  # one is for the sockets

@@ -7,17 +7,15 @@ finite float32 never overflows, however many rounds do it.
 import math
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..protocol.codecs import Codec
+from ..protocol.codecs import Codec, Terms
 from ..protocol.errors import StorageError, UsageError
 from ..protocol.kernels import forms
 from ..protocol.scratch import Array, scratch
 from ..protocol.settings import check_setting, make
-
-Deltas = Iterable[tuple[Array, float]]
 
 _LR_RANGE = 1e-30, 1000
 _DECAY_RANGE = 0, 0.99999
@@ -35,17 +33,12 @@ class Rule(ABC):
         raise UsageError(f"{self.name} needs a whole round of dense deltas. Use sum or mean.")
 
     @abstractmethod
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
         """Add the round's step to `change`.
 
         `deltas` gives each encoded chunk with its share of the round's weight. The round has `count`
         deltas; those that left this tensor out are not given, and count as zeros.
         """
-
-
-def weighted_sum(codec: Codec, deltas: Deltas, like: Array) -> Array:
-    """The sum of share times delta, in a work array that lasts until this thread's next call."""
-    return codec.sum(deltas, like)
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class _Linear(Rule):
     def __post_init__(self) -> None:
         check_setting(self, "lr", *_LR_RANGE)
 
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
         if count == 1:
             for data, share in deltas:
                 codec.add(data, change, self.coefficient(share))
@@ -64,7 +57,7 @@ class _Linear(Rule):
             # The step is formed first, so that a large state rounds it only once.
             codec.add_sum(self._weighted(deltas), count, change, self.lr)
 
-    def _weighted(self, deltas: Deltas) -> Deltas:
+    def _weighted(self, deltas: Terms) -> Terms:
         return deltas
 
 
@@ -77,7 +70,7 @@ class Sum(_Linear):
     def coefficient(self, share: float) -> float:
         return self.lr
 
-    def _weighted(self, deltas: Deltas) -> Deltas:
+    def _weighted(self, deltas: Terms) -> Terms:
         return ((data, 1.0) for data, _ in deltas)
 
 
@@ -104,8 +97,8 @@ class DiLoCo(Rule):
         check_setting(self, "lr", *_LR_RANGE)
         check_setting(self, "momentum", *_DECAY_RANGE)
 
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
-        mean = weighted_sum(codec, deltas, change)
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        mean = codec.sum(deltas, change)
         forms[change.itemsize].nesterov(mean, slots[0], change, self.lr, self.momentum)
 
 
@@ -126,8 +119,8 @@ class FedAdam(Rule):
         check_setting(self, "beta2", *_DECAY_RANGE)
         check_setting(self, "tau", 1e-9, 1e18)
 
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
-        mean = weighted_sum(codec, deltas, change)
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        mean = codec.sum(deltas, change)
         forms[change.itemsize].adam(
             mean, slots[0], slots[1], change, self.lr, self.beta1, self.beta2, self.tau
         )
@@ -139,7 +132,7 @@ class Median(Rule):
 
     name = "median"
 
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
         _add_middle(codec, deltas, count, (count - 1) // 2, change)
 
 
@@ -153,12 +146,12 @@ class TrimmedMean(Rule):
     def __post_init__(self) -> None:
         check_setting(self, "trim", 0, 0.4999)
 
-    def step(self, codec: Codec, deltas: Deltas, count: int, slots: Sequence[Array], change: Array) -> None:
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
         drop = math.floor(self.trim * count + 1e-9)  # 0.29 * 100 is just under 29
         _add_middle(codec, deltas, count, drop, change)
 
 
-def _add_middle(codec: Codec, deltas: Deltas, count: int, drop: int, change: Array) -> None:
+def _add_middle(codec: Codec, deltas: Terms, count: int, drop: int, change: Array) -> None:
     if count * change.nbytes > _TABLE_BYTES:
         try:
             return _add_middle_through_file(codec, deltas, count, drop, change)
@@ -175,7 +168,7 @@ def _add_middle(codec: Codec, deltas: Deltas, count: int, drop: int, change: Arr
     forms[change.itemsize].add_middle(table, drop, change)
 
 
-def _add_middle_through_file(codec: Codec, deltas: Deltas, count: int, drop: int, change: Array) -> None:
+def _add_middle_through_file(codec: Codec, deltas: Terms, count: int, drop: int, change: Array) -> None:
     """An exact median needs every value at once, so a big round is sorted a stripe of columns at a time."""
     decoded = scratch("round", len(change), change.dtype)
     width = max(1, _TABLE_BYTES // (count * change.itemsize))

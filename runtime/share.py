@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol import rows
-from ..protocol.frames import DIGEST_BYTES, NO_DATA, Frame, batches, digest, elements_in, reserve, split
+from ..protocol.frames import DIGEST_BYTES, NO_DATA, Fill, Frame, batches, digest, elements_in, reserve, split
 from ..protocol.layout import Array, Kind, Layout, Tensor, chunks
 from ..protocol.messages import Form, Patch, Piece
 from .buffers import allocate
@@ -20,7 +20,6 @@ from .options import Settings
 from .staging import Source
 
 _SORT_PREFIX_BYTES = 64
-_Fill = Callable[[Piece, Array], None]
 
 
 class Job(NamedTuple):
@@ -66,7 +65,7 @@ class Share:
     def _value_piece(self, index: int, start: int, stop: int) -> Piece:
         return Piece(index, start, stop, Form.VALUE, (stop - start) * self.tensors[index].master.itemsize)
 
-    def _plan(self, version: int, *steps: tuple[Iterable[Piece], _Fill, int]) -> Plan:
+    def _plan(self, version: int, *steps: tuple[Iterable[Piece], Fill, int]) -> Plan:
         """Number the frames of one patch. It has at least one, which tells a worker that it is complete."""
         groups = [
             (number, batch, fill, passes)
@@ -215,7 +214,7 @@ class Share:
         return then()
 
 
-def _build(patch: Patch, fill: _Fill) -> Frame:
+def _build(patch: Patch, fill: Fill) -> Frame:
     frame, data = reserve(patch, allocate)
     for piece, own in split(patch.pieces, data):
         fill(piece, own)

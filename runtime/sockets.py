@@ -98,7 +98,7 @@ class Dealer:
         on_hangup: Callable[[Hangup], None],
         shards: int,
     ) -> None:
-        self._shards, self._tuner = shards, Tuner()
+        self._shards, self._tuner = shards, Tuner(dialled=True)
         self._loop, self._address, self._on_frame, self._on_hangup = loop, address, on_frame, on_hangup
         self._socket = socket = make_socket(context, zmq.DEALER, address, _LARGEST_REPLY_BYTES)
         socket.reconnect_ivl, socket.connect_timeout, socket.tcp_maxrt = -1, 3000, 20_000

@@ -141,6 +141,7 @@ class Synced:
         if len(values) <= layout.CHUNK_ELEMENTS:
             self._sent[piece.tensor, piece.start] = piece.form, data
             return
+        # A run of plain numbers. Patches may come chunk by chunk.
         for start, stop in chunks(0, len(values)):
             own = data[start * values.itemsize : stop * values.itemsize]
             self._sent[piece.tensor, piece.start + start] = piece.form, own

@@ -17,6 +17,7 @@ _LEVELLED_SHARDS = 3
 _FIRST_WINDOWS_BYTES = 210_000  # over all shards; the kernel doubles a window
 _LEAST_WINDOW_BYTES = 9_000
 _WINDOW_SCALE = 10  # times the root of the rate, so that a faster connection's lead does not feed itself
+_SLOW_BYTES_PER_SECOND = 50e6
 _FAST_BYTES_PER_SECOND = 150e6  # beyond 1 Gbit/s, the timers of a paced connection cost much CPU
 _SAMPLE_BYTES = 256 << 10
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4.0
@@ -34,7 +35,8 @@ class Counters(NamedTuple):
 class Tuner:
     """Looks at one end of a connection now and then, as frames arrive on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, dialled: bool) -> None:
+        self._dialled = dialled
         self._due = 0.0 if sys.platform == "linux" else math.inf
         self._pause = _FIRST_PAUSE_SECONDS
         self._ends: tuple[tuple[str, int], tuple[str, int]] | None = None
@@ -48,7 +50,7 @@ class Tuner:
         # Where this cannot be done, rounds are only slower.
         with (
             suppress(OSError, struct.error, zmq.ZMQError),
-            socket.socket(fileno=os.dup(int(frame.get(zmq.SRCFD)))) as connection,
+            _borrowed(int(frame.get(zmq.SRCFD))) as connection,
         ):
             counters = Counters(
                 *_TCP_INFO.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size))
@@ -66,10 +68,13 @@ class Tuner:
             # The best, because a busy machine or a slow peer says nothing about the link.
             self._best_rate = max(self._best_rate, 1e6 * sent / busy)
         near = counters.least_round_trip_microseconds < _NEAR_MICROSECONDS
-        paced, fast = _default_is_bbr(), self._best_rate > _FAST_BYTES_PER_SECOND
-        if paced:
-            connection.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno" if near else b"bbr")
-        if near and ((shards >= _LEVELLED_SHARDS and not local) or (paced and fast)):
+        levelled = shards >= _LEVELLED_SHARDS and not local
+        if _default_is_bbr():
+            # With no window to bound it, Reno would overflow a slow link's queue.
+            reno = near and (levelled or not 0 < self._best_rate < _SLOW_BYTES_PER_SECOND)
+            connection.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno" if reno else b"bbr")
+        paced = _default_is_bbr() and self._dialled
+        if near and (levelled or (paced and self._best_rate > _FAST_BYTES_PER_SECOND)):
             window = _WINDOW_SCALE * math.isqrt(int(self._best_rate)) or _FIRST_WINDOWS_BYTES // (shards - 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, max(_LEAST_WINDOW_BYTES, window))
 
@@ -77,8 +82,17 @@ class Tuner:
 def accept_unpaced(listening: int) -> None:
     """A connection that starts under BBR stays paced for good. A distant one gets BBR at its Hello."""
     if _default_is_bbr():
-        with suppress(OSError), socket.socket(fileno=os.dup(listening)) as listener:
+        with suppress(OSError), _borrowed(listening) as listener:
             listener.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    copy = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=copy)
+    except OSError:  # it is no longer a socket's
+        os.close(copy)
+        raise
 
 
 @functools.cache

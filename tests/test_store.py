@@ -13,7 +13,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import safetensors.numpy
-from needs import need_root
+from needs import need, need_root
 
 from syncline.protocol.errors import StorageError
 from syncline.runtime import durable
@@ -162,15 +162,15 @@ def test_a_seal_is_found_however_far_it_lies_from_the_damage(tmp_path, no_fsync)
         assert_refused_untouched(store.directory, "was synced")
 
 
-def test_a_seal_vouches_only_for_what_was_synced(tmp_path, monkeypatch):
-    store = opened(tmp_path / "live")
-    store.append(b"before")
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fdatasync", lambda descriptor: store.append(b"during"))
-        store.sync()
-    saved = files(store.directory)
-    restore(tmp_path / "crashed", {**saved, segment(1): saved[segment(1)].replace(b"during", bytes(6))})
-    assert contents(tmp_path / "crashed") == (None, [b"before"])
+def test_a_store_that_was_moved_never_writes_into_the_one_in_its_place(tmp_path):
+    moved = opened(tmp_path / "store")
+    (tmp_path / "store").rename(tmp_path / "moved")
+    opened(tmp_path / "store").close()
+    saved = files(tmp_path / "store")
+    moved.append(record := random.Random(0).randbytes(1 << 20))
+    moved.close()
+    assert files(tmp_path / "store") == saved
+    assert contents(tmp_path / "moved") == (None, [record])
 
 
 @pytest.mark.parametrize("name", [CHECKPOINT, segment(2), segment(3)])
@@ -312,8 +312,17 @@ def test_one_failed_fsync_ends_all_writing(tmp_path, monkeypatch):
     assert files(tmp_path) == before
 
 
+@pytest.fixture
+def direct_io(tmp_path):
+    try:
+        os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT))
+    except (OSError, AttributeError):
+        need(False, "a temporary directory whose file system has O_DIRECT")
+    (tmp_path / "probe").unlink()
+
+
 @pytest.mark.parametrize("way", ["direct", "cached", "refused at open", "refused in mid-record"])
-def test_large_records_give_the_same_file_however_they_are_written(tmp_path, monkeypatch, way):
+def test_large_records_give_the_same_file_however_they_are_written(tmp_path, monkeypatch, direct_io, way):
     real_open, real_write, direct_writes = os.open, os.pwritev, []
 
     def refuse():
@@ -344,7 +353,7 @@ def test_large_records_give_the_same_file_however_they_are_written(tmp_path, mon
     assert len(direct_writes) == {"direct": 7, "refused in mid-record": 2}.get(way, 0)
 
 
-def test_a_failed_direct_write_ends_all_writing(tmp_path, monkeypatch):
+def test_a_failed_direct_write_ends_all_writing(tmp_path, monkeypatch, direct_io):
     def write(file, parts, at, real=os.pwritev):
         if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
             raise OSError(errno.EIO, os.strerror(errno.EIO))

@@ -1,3 +1,4 @@
+import os
 import socket
 import sys
 from types import SimpleNamespace
@@ -19,9 +20,9 @@ class Connection(dict):
         self[{socket.SO_SNDBUF: "window", socket.TCP_CONGESTION: "control"}[option]] = value
 
 
-def tuned(*seconds_of_sending, shards=4, round_trip=NEAR, local=False):
+def tuned(*seconds_of_sending, shards=4, round_trip=NEAR, local=False, dialled=True):
     """The options after looks at which these bytes had been sent in one more busy second each."""
-    tuner, connection, total = tcp.Tuner(), Connection(), 0
+    tuner, connection, total = tcp.Tuner(dialled), Connection(), 0
     for second, sent in enumerate((0, *seconds_of_sending)):
         total += sent
         tuner.tune(connection, tcp.Counters(total, round_trip, second * 10**6), shards, local)
@@ -45,10 +46,13 @@ def test_competing_connections_get_a_window_by_the_root_of_their_best_rate(bbr):
 def test_other_connections_get_a_window_only_where_pacing_is_costly(bbr, place):
     assert "window" not in tuned(100_000_000, **place)
     assert tuned(400_000_000, **place).get("window") == (200_000 if bbr else None)
+    assert "window" not in tuned(400_000_000, dialled=False, **place)
 
 
 def test_only_bbr_is_replaced_and_only_nearby(bbr):
     assert tuned(shards=1).get("control") == (b"reno" if bbr else None)
+    assert tuned(4_000_000).get("control") == (b"reno" if bbr else None)
+    assert tuned(4_000_000, shards=1) == ({"control": b"bbr"} if bbr else {})
     assert tuned(400_000_000, round_trip=FAR) == ({"control": b"bbr"} if bbr else {})
 
 
@@ -56,7 +60,7 @@ def test_the_kernels_counters_are_read_and_a_reused_descriptor_is_left_alone(mon
     looks, clock = [], iter(range(100))
     monkeypatch.setattr(tcp, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(tcp.Tuner, "tune", lambda self, _, *seen, local: looks.append((*seen, local)))
-    tuner = tcp.Tuner()
+    tuner = tcp.Tuner(dialled=True)
     with (
         socket.create_server(("127.0.0.2", 0)) as server,
         socket.create_connection(server.getsockname()) as connection,
@@ -70,6 +74,14 @@ def test_the_kernels_counters_are_read_and_a_reused_descriptor_is_left_alone(mon
     ((counters, shards, local),) = looks
     assert (counters.acknowledged_bytes, shards, local) == (1001, 3, False)  # SYN counts as a byte
     assert 0 < counters.least_round_trip_microseconds < 10**7
+
+
+def test_a_descriptor_that_has_become_a_pipe_is_not_held_open():
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    tcp.Tuner(dialled=True).heard(SimpleNamespace(get=lambda _: writing), 3)
+    os.close(writing)
+    assert os.read(reading, 1) == b""
+    os.close(reading)
 
 
 async def test_a_broker_accepts_connections_under_reno_in_place_of_bbr(monkeypatch):
