@@ -10,7 +10,7 @@ import msgspec
 from ..protocol.errors import Error
 from .launcher import Launcher
 from .plan import Plan
-from .terminal import complain
+from .terminal import complain, printable
 
 
 def detach(plan: Plan) -> int:
