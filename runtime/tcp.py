@@ -21,6 +21,7 @@ _SLOW_BYTES_PER_SECOND = 50e6
 _FAST_BYTES_PER_SECOND = 150e6  # beyond 1 Gbit/s, the timers of a paced connection cost much CPU
 _SAMPLE_BYTES = 256 << 10
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4.0
+_SO_MAX_PACING_RATE = 47  # the socket module lacks it
 _TCP_INFO = struct.Struct("120xQ20xI16xQ")
 
 
@@ -69,10 +70,14 @@ class Tuner:
             self._best_rate = max(self._best_rate, 1e6 * sent / busy)
         near = counters.least_round_trip_microseconds < _NEAR_MICROSECONDS
         levelled = shards >= _LEVELLED_SHARDS and not local
+        slow = 0 < self._best_rate < _SLOW_BYTES_PER_SECOND
         if _default_is_bbr():
             # With no window to bound it, Reno would overflow a slow link's queue.
-            reno = near and (levelled or not 0 < self._best_rate < _SLOW_BYTES_PER_SECOND)
+            reno = near and (levelled or not slow)
             connection.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno" if reno else b"bbr")
+        elif near and levelled and slow:
+            # Any ceiling turns pacing on, so that competing connections take turns in small bursts.
+            connection.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, 2**31 - 1)
         paced = _default_is_bbr() and self._dialled
         if near and (levelled or (paced and self._best_rate > _FAST_BYTES_PER_SECOND)):
             window = _WINDOW_SCALE * math.isqrt(int(self._best_rate)) or _FIRST_WINDOWS_BYTES // (shards - 1)

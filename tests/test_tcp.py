@@ -17,7 +17,8 @@ class Connection(dict):
     """Records the options that are set."""
 
     def setsockopt(self, level, option, value):
-        self[{socket.SO_SNDBUF: "window", socket.TCP_CONGESTION: "control"}[option]] = value
+        names = {socket.SO_SNDBUF: "window", socket.TCP_CONGESTION: "control"}
+        self[(names | {tcp._SO_MAX_PACING_RATE: "pace"})[option]] = value
 
 
 def tuned(*seconds_of_sending, shards=4, round_trip=NEAR, local=False, dialled=True):
@@ -54,6 +55,20 @@ def test_only_bbr_is_replaced_and_only_nearby(bbr):
     assert tuned(4_000_000).get("control") == (b"reno" if bbr else None)
     assert tuned(4_000_000, shards=1) == ({"control": b"bbr"} if bbr else {})
     assert tuned(400_000_000, round_trip=FAR) == ({"control": b"bbr"} if bbr else {})
+
+
+def test_competing_connections_are_paced_once_they_prove_slow_unless_bbr_has_paced_them(bbr):
+    assert ("pace" in tuned(4_000_000)) != bbr
+    assert "pace" not in tuned() | tuned(400_000_000) | tuned(4_000_000, shards=2)
+    assert "pace" not in tuned(4_000_000, round_trip=FAR) | tuned(4_000_000, local=True)
+
+
+def test_the_kernel_takes_the_ceiling_that_turns_pacing_on(monkeypatch):
+    monkeypatch.setattr(tcp, "_default_is_bbr", lambda: False)
+    with socket.socket() as connection:
+        assert connection.getsockopt(socket.SOL_SOCKET, tcp._SO_MAX_PACING_RATE) == -1  # none
+        tcp.Tuner(dialled=True).tune(connection, tcp.Counters(4_000_000, NEAR, 10**6), 4, local=False)
+        assert connection.getsockopt(socket.SOL_SOCKET, tcp._SO_MAX_PACING_RATE) == 2**31 - 1
 
 
 def test_the_kernels_counters_are_read_and_a_reused_descriptor_is_left_alone(monkeypatch):
