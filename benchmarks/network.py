@@ -79,12 +79,13 @@ class _Namespace:
 
 
 class Network:
-    def __init__(self, hosts=3, rate=None, round_trip_ms=0):
+    def __init__(self, hosts=3, rate=None, round_trip_ms=0, cubic=False):
         if not 1 <= hosts <= MAX_HOSTS:
             raise ValueError(f"A network has 1 to {MAX_HOSTS} hosts, not {hosts}.")
         self.hosts = hosts
         self.bits_per_second = bits_per_second(rate) if rate else None
         self.round_trip_ms = round_trip_ms
+        self.cubic = cubic
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -97,6 +98,8 @@ class Network:
             self._connect()
             if self.bits_per_second:
                 self._shape()
+            if self.cubic:
+                self._use_cubic()
             self._partitioned = None
             self._stack = stack.pop_all()
         return self
@@ -176,6 +179,12 @@ class Network:
                     *(f"neighbour add {self.address(j)} lladdr {mac} dev eth0" for j, mac in enumerate(macs)),
                 ],
             )
+
+    def _use_cubic(self):
+        # Reno is the one default that a namespace may always have, so the route names CUBIC.
+        for host in self._hosts:
+            host.run(["sh"], ["echo reno > /proc/sys/net/ipv4/tcp_congestion_control"])
+            host.run(["ip", "-batch", "-"], ["route replace 10.77.0.0/24 dev eth0 congctl cubic"])
 
     def _shape(self):
         burst = max(MIN_BURST_BYTES, int(self.bits_per_second / 8 * BURST_SECONDS))

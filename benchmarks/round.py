@@ -29,6 +29,7 @@ def parse_arguments():
     add("--shards", type=int, default=1, help="brokers, which share the first hosts with workers")
     add("--directories", action="store_true", help="make the brokers durable, under TMPDIR")
     add("--key", action="store_true", help="encrypt syncline's traffic")
+    add("--cubic", action="store_true", help="use CUBIC, whatever this machine's TCP defaults to")
     add("--size", default="25MB")
     add("--rounds", type=int, default=5, help="timed rounds; the median is shown")
     add("--warm-up", type=int, default=2, metavar="ROUNDS")
@@ -88,13 +89,15 @@ def main():
         f"{options.round_trip:g} ms round trip, shards: {options.shards}"
         + ", directories" * options.directories
         + ", encrypted" * options.key
+        + ", CUBIC" * options.cubic
     )
     print(ROW.format(*HEADINGS), flush=True)
     link = (options.rate, options.round_trip, options.hosts)
+    brokers = (options.shards, options.directories, options.key)
     gloo_seconds = None
     with Bench(shlex.split(options.wrap)) as bench:
         for name in options.systems:
-            case = Case(name, *link, options.size, options.shards, options.directories, options.key)
+            case = Case(name, *link, options.size, *brokers, options.cubic)
             result = bench.measure(case, options.rounds, options.warm_up)
             if name == "gloo":
                 gloo_seconds = result.seconds

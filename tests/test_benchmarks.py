@@ -8,6 +8,7 @@ import pytest
 from averaging.bench import Bench, Case, WrongResult, check_wire_bytes
 from averaging.process import BenchmarkError, Process
 from needs import need_program, need_root
+from network import Network
 
 ROUND = Path(__file__).parents[1] / "benchmarks/round.py"
 
@@ -29,6 +30,19 @@ def test_a_round_is_timed_beside_gloo_on_a_shaped_and_delayed_link(namespaces):
     # 1 MB each way at 100 Mbit/s takes 84 ms with headers, of which the bucket can spare 6.
     assert gloo[3] == "83.6"
     assert float(gloo[0]) > 70
+
+
+def test_a_cubic_network_uses_cubic_between_hosts_and_does_not_default_to_bbr(namespaces):
+    script = (
+        "import socket, sys\n"
+        "server, client = socket.socket(), socket.socket()\n"
+        "client.setblocking(False)\n"
+        "client.connect_ex((sys.argv[1], 7700))\n"
+        "for end in server, client: print(end.getsockopt(6, socket.TCP_CONGESTION, 5).rstrip(bytes(1)))"
+    )
+    with Network(2, cubic=True) as net:
+        printed = subprocess.check_output(net.command(0, [sys.executable, "-c", script, net.address(1)]))
+    assert printed.split() == [b"b'reno'", b"b'cubic'"]
 
 
 @pytest.mark.parametrize("codec", ["raw", "q2"])

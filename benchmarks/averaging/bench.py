@@ -32,6 +32,8 @@ class Case:
     shards: int = 1
     directories: bool = False
     key: bool = False
+    # For every system, in place of the machine's congestion control.
+    cubic: bool = False
 
     @property
     def family(self):
@@ -87,7 +89,7 @@ class Bench:
 
     def measure(self, case, rounds, warm_up):
         family = case.family
-        serves = (family, case.rate, case.round_trip_ms, case.hosts)
+        serves = (family, case.rate, case.round_trip_ms, case.hosts, case.cubic)
         if serves != self._serves:
             self.clear()
             self._start(case, family)
@@ -111,7 +113,7 @@ class Bench:
         return result
 
     def _start(self, case, family):
-        self._net = self._stack.enter_context(Network(case.hosts, case.rate, case.round_trip_ms))
+        self._net = self._stack.enter_context(Network(case.hosts, case.rate, case.round_trip_ms, case.cubic))
         self._everyone, self._servers = [], []
         self._stack.callback(self._stop)
         self._workers = self._spawn(family, WORKERS[family], "worker", range(case.hosts))

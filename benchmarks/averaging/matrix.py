@@ -73,6 +73,17 @@ SECTIONS = {
         *(Case("gloo", FAST, size=size) for size in SIZES),
         *(sharded(codec, FAST, size=size) for size in SIZES for codec in ("q4", "raw")),
     ],
+    "cubic": [
+        replace(case, cubic=True)
+        for case in (
+            Case("gloo", SLOW),
+            *(sharded(codec, SLOW) for codec in ("raw", "q4", "q2")),
+            *in_turns(Case("gloo", FAST), sharded("raw", FAST), sharded("q4", FAST)),
+            Case("gloo", FAST, ROUND_TRIP_MS),
+            *(sharded(codec, FAST, round_trip_ms=ROUND_TRIP_MS) for codec in ("raw", "q4")),
+            *in_turns(Case("gloo"), Case("raw"), Case("q4")),
+        )
+    ],
 }
 
 

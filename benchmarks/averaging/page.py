@@ -38,6 +38,7 @@ def describe_setting(case):
         + f", {case.round_trip_ms:g} ms round trip" * bool(case.round_trip_ms)
         + f", {case.hosts} hosts" * (case.hosts != 4)
         + f", {show_size(case.size)}" * (case.size != BASE)
+        + ", CUBIC" * case.cubic
     )
 
 
@@ -126,7 +127,7 @@ def forecast(model):
 
 def write(results, docs):
     ours = [run for run in results.runs if run.case.family == "syncline" and not run.case.key]
-    model = CostModel.calibrate([run for run in ours if not run.case.rate])
+    model = CostModel.calibrate([run for run in ours if not run.case.rate and not run.case.cubic])
     predicted = [(run, model.seconds(run.case, run.case.hosts)) for run in ours if run.case.rate]
     errors = sorted(
         ((seconds / run.seconds - 1, run.case) for run, seconds in predicted), key=lambda e: abs(e[0])
@@ -136,7 +137,7 @@ def write(results, docs):
     overheads = [run.wire_bytes / run.case.wire_bytes() - 1 for run in results.runs if run.case.size >= BASE]
     hosts, sizes = results.within("hosts", "many-hosts"), results.within("sizes")
     small = [run for run in results.within("unshaped") if run.case.size == SMALL]
-    far = [run for run in results.runs if run.case.round_trip_ms]
+    far = [run for run in results.within("round-trip") if run.case.round_trip_ms]
     figures = {
         "machine": "; or ".join(sorted(set(results.machines.values()))),
         "peers": " and ".join(pins[0].replace("==", " ") for pins in REQUIREMENTS.values()),
@@ -150,6 +151,7 @@ def write(results, docs):
         "sizes": runs_table(results, sizes, "Size", lambda case: show_size(case.size), with_memory=True),
         "small": runs_table(results, small, "Size", lambda case: show_size(case.size)),
         "round_trip": runs_table(results, far, "Link", describe_setting),
+        "cubic": runs_table(results, results.within("cubic"), "Link", describe_setting),
         "round_trips": ROUND_TRIPS,
         "fixed": f"{show_ms(model.fixed[False])} ms, or {show_ms(model.fixed[True])} ms with shards",
         "work": ", ".join(f"{model.work[c, True] * 1e9:.2f} for `{c}`" for c in ("raw", "q4", "q2")),

@@ -58,11 +58,12 @@ class Results:
 
     def speed(self, run):
         """As a multiple of the speed of gloo's float32 all-reduce, in the same section."""
-        return self.find(run.section, Case("gloo", *setting(run.case))).seconds / run.seconds
+        gloo = Case("gloo", *setting(run.case), cubic=run.case.cubic)
+        return self.find(run.section, gloo).seconds / run.seconds
 
 
 def setting(case):
-    """What must be equal for two systems to be compared."""
+    """What must be equal for two systems in a section to be compared."""
     return case.rate, case.round_trip_ms, case.hosts, case.size
 
 

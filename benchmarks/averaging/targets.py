@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from .bench import Case
-from .matrix import BASE, CODECS, FAST, LARGE, ROUND_TRIP_MS, SLOW, SMALL, protected, sharded
+from .matrix import BASE, CODECS, FAST, LARGE, ROUND_TRIP_MS, SECTIONS, SLOW, SMALL, protected, sharded
 from .units import show_rate, show_size
 
 # The least speed, as a multiple of gloo's float32 all-reduce.
@@ -47,7 +47,7 @@ def brokers(case):
 
 
 def describe(case):
-    return f"`{case.system}`, {show_rate(case.rate)}, {brokers(case)}"
+    return f"`{case.system}`, {show_rate(case.rate)}, {brokers(case)}" + ", CUBIC" * case.cubic
 
 
 def targets(results):
@@ -55,7 +55,8 @@ def targets(results):
         old, new = (getattr(results.find(section, case), quantity) for case in (before, after))
         return new / old
 
-    for section, case, goal in SPEEDS:
+    under_cubic = [("cubic", replace(case, cubic=True), goal) for _, case, goal in SPEEDS]
+    for section, case, goal in SPEEDS + [speed for speed in under_cubic if speed[1] in SECTIONS["cubic"]]:
         what = f"Speed: {describe(case)}" + (f", {show_size(case.size)}" if case.size != BASE else "")
         yield Target(what, results.speed(results.find(section, case)), "× gloo", at_least=goal)
 
@@ -66,9 +67,9 @@ def targets(results):
     doubled = growth("hosts", sharded("q4", SLOW), sharded("q4", SLOW, 8))
     yield Target("Time of 8 hosts and shards over 4: `q4`, 100 Mbit/s", doubled, "×", at_most=1.3)
 
-    for far in results.within("round-trip"):
+    for far in results.within("round-trip", "cubic"):
         if far.case.family == "syncline" and far.case.round_trip_ms:
-            near = results.find("round-trip", replace(far.case, round_trip_ms=0))
+            near = results.find(far.section, replace(far.case, round_trip_ms=0))
             trips = (far.seconds - near.seconds) * 1000 / ROUND_TRIP_MS
             yield Target(
                 f"Round trips added at {ROUND_TRIP_MS} ms: {describe(far.case)}", trips, "", at_most=4
