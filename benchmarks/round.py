@@ -92,12 +92,11 @@ def main():
         + ", CUBIC" * options.cubic
     )
     print(ROW.format(*HEADINGS), flush=True)
-    link = (options.rate, options.round_trip, options.hosts)
-    brokers = (options.shards, options.directories, options.key)
+    setting = (options.rate, options.round_trip, options.hosts, options.size, options.cubic)
     gloo_seconds = None
     with Bench(shlex.split(options.wrap)) as bench:
         for name in options.systems:
-            case = Case(name, *link, options.size, *brokers, options.cubic)
+            case = Case(name, *setting, options.shards, options.directories, options.key)
             result = bench.measure(case, options.rounds, options.warm_up)
             if name == "gloo":
                 gloo_seconds = result.seconds

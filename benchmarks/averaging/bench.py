@@ -28,12 +28,11 @@ class Case:
     round_trip_ms: float = 0
     hosts: int = 4
     size: int = 25_000_000
+    cubic: bool = False  # in place of the machine's congestion control
     # These three are syncline's alone.
     shards: int = 1
     directories: bool = False
     key: bool = False
-    # For every system, in place of the machine's congestion control.
-    cubic: bool = False
 
     @property
     def family(self):

@@ -58,13 +58,12 @@ class Results:
 
     def speed(self, run):
         """As a multiple of the speed of gloo's float32 all-reduce, in the same section."""
-        gloo = Case("gloo", *setting(run.case), cubic=run.case.cubic)
-        return self.find(run.section, gloo).seconds / run.seconds
+        return self.find(run.section, Case("gloo", *setting(run.case))).seconds / run.seconds
 
 
 def setting(case):
-    """What must be equal for two systems in a section to be compared."""
-    return case.rate, case.round_trip_ms, case.hosts, case.size
+    """What must be equal for two systems to be compared."""
+    return case.rate, case.round_trip_ms, case.hosts, case.size, case.cubic
 
 
 def describe_machine():
