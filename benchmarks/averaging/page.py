@@ -159,7 +159,7 @@ def write(results, docs):
         "median_error": f"{statistics.median(abs(error) for error, _ in errors):.0%}",
         "worst_error": f"{errors[-1][0]:+.0%} ({label(errors[-1][1])}; {describe_setting(errors[-1][1])})",
         "forecast": forecast(model),
-        "turns": TURNS + 1,
+        "turns": TURNS,
         "least_rounds": min(run.rounds for run in results.runs),
         "most_rounds": max(run.rounds for run in results.runs),
         "spoiled": sum(run.spoiled for run in hivemind),
