@@ -25,8 +25,8 @@ import numpy as np
 from network import Network
 from soak_worker import ELEMENTS, STATES, TENSORS, digest
 
-from syncline.nodes.archive import read_states
-from syncline.runtime.keys import Keys
+from syncline.nodes.broker.archive import read_states
+from syncline.runtime.net.keys import Keys
 
 WORKERS = 3
 PORT = 7700

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from .orders import Output
+from .agent.messages import Output
 from .terminal import printable
 
 EVERYTHING = "all.log"

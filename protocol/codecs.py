@@ -13,9 +13,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import kernels_numpy
-from .kernels import forms
-from .kernels_numpy import BLOCK, PATCH_MAX, RAW, SPARSE_BLOCK, TERMS, sparse_fields
+from .kernels import forms, plain
+from .kernels.plain import BLOCK, PATCH_MAX, RAW, SPARSE_BLOCK, TERMS, sparse_fields
 from .scratch import Array, scratch
 from .settings import check_setting, make
 
@@ -146,7 +145,7 @@ class _Half(_Dense):
             return math.nan
         # Magnitudes order as their bits do, with infinity and NaN on top.
         top = np.bitwise_and(data.view(np.uint16), 0x7FFF, scratch("codec", count, np.uint16)).max()
-        if self._kind == kernels_numpy.F16:
+        if self._kind == plain.F16:
             return float(top.view(np.float16))
         return float(np.uint32(int(top) << 16).view(np.float32))
 
@@ -156,7 +155,7 @@ class BF16(_Half):
     """bfloat16: float32's range with 8 significant bits."""
 
     name = "bf16"
-    _kind = _patch_kind = kernels_numpy.BF16
+    _kind = _patch_kind = plain.BF16
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ class F16(_Half):
     """IEEE half precision: 11 significant bits, saturating at 65,504."""
 
     name = "f16"
-    _kind = _patch_kind = kernels_numpy.F16
+    _kind = _patch_kind = plain.F16
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Protocol
 
 from ..protocol.frames import Frame
-from .store import Checkpoint, Extent
+from .storage.store import Checkpoint, Extent
 
 
 class Hangup(Enum):

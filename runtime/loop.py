@@ -16,9 +16,9 @@ import zmq
 
 from ..protocol.frames import Frame
 from .host import Hangup, Wire
-from .keys import Credentials, split_address
+from .net.keys import Credentials, split_address
+from .net.sockets import Dealer, Subscriber
 from .pool import Pool
-from .sockets import Dealer, Subscriber
 
 T = TypeVar("T")
 

@@ -1,8 +1,10 @@
 import os
 
 import pytest
-from clusters import Cluster
 from hypothesis import settings
+from support.clusters import Cluster
+
+pytest_plugins = ["support.daemons", "support.numerics"]  # for their fixtures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from syncline import learners
-    from syncline.nodes.broker import Broker
-    from syncline.nodes.client import Client, State, connect
-    from syncline.nodes.join import Run, join
+    from syncline.nodes.broker.service import Broker
     from syncline.nodes.snapshot import Snapshot
+    from syncline.nodes.training.join import Run, join
+    from syncline.nodes.worker.client import Client, State, connect
     from syncline.protocol.codecs import BF16, F16, Q2, Q4, Q8, Q16, Raw, TopK
     from syncline.protocol.errors import (
         AuthenticationError,
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
         UsageError,
     )
     from syncline.protocol.rows import Rows
-    from syncline.runtime.identity import local_rank, rank, world_size
     from syncline.runtime.limits import Limits
+    from syncline.runtime.ranks import local_rank, rank, world_size
     from syncline.runtime.rules import DiLoCo, FedAdam, Mean, Median, Sum, TrimmedMean
     from syncline.runtime.timers import Timers
 
@@ -73,15 +73,15 @@ __all__ = [
 # launcher's agents start without numpy.
 _HOMES = (
     "protocol.errors",
-    "runtime.identity",
+    "runtime.ranks",
     "runtime.limits",
     "runtime.timers",
     "protocol.rows",
     "protocol.codecs",
     "runtime.rules",
-    "nodes.client",
-    "nodes.join",
-    "nodes.broker",
+    "nodes.worker.client",
+    "nodes.training.join",
+    "nodes.broker.service",
 )
 
 if not TYPE_CHECKING:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ...protocol.errors import MismatchError, UsageError
-from ...runtime.identity import rank
+from ...runtime.ranks import rank
 
 if TYPE_CHECKING:
-    from ..client import Client
+    from ..worker.client import Client
 
 Doubles = NDArray[np.float64]
 Sample = tuple[ArrayLike, ArrayLike]

@@ -6,7 +6,7 @@ import numpy as np
 from simulation.programs import drawn
 from simulation.world import Worker, World
 
-from syncline.nodes.worker_core import Model
+from syncline.nodes.worker.core import Model
 from syncline.protocol import frames, layout
 from syncline.protocol.rows import Rows
 from syncline.runtime.limits import Limits

@@ -9,11 +9,11 @@ import numpy as np
 from simulation.world import Worker
 
 from syncline import Error
-from syncline.nodes.archive import read_states
+from syncline.nodes.broker.archive import read_states
 from syncline.protocol.frames import decode, encode
 from syncline.protocol.messages import Ping
-from syncline.runtime.journal import _START as HEADER_BYTES
-from syncline.runtime.store import Store
+from syncline.runtime.storage.journal import _START as HEADER_BYTES
+from syncline.runtime.storage.store import Store
 
 from .corpus import OPTIONS, cluster, recorded, use_everything
 from .mutations import HUGE, SMALL, altered, damaged

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from syncline.nodes.worker_core import Model
+from syncline.nodes.worker.calls import Cancelled
+from syncline.nodes.worker.core import Model
 from syncline.protocol.errors import RefusedError
 from syncline.protocol.rows import Rows
-from syncline.runtime.calls import Cancelled
 
 from .history import require
 from .referee import Intent

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from syncline.nodes.shard import Shard
+from syncline.nodes.broker.shard.executor import Shard
 from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
 

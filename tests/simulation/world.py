@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
-from syncline.nodes.broker_core import BrokerConfig, BrokerCore
-from syncline.nodes.checkpoints import recover
-from syncline.nodes.connection import Connection
-from syncline.nodes.shard import Shard
-from syncline.nodes.worker_core import Model, WorkerCore
+from syncline.nodes.broker.core import BrokerConfig, BrokerCore
+from syncline.nodes.broker.recovery import recover
+from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.worker.calls import Call
+from syncline.nodes.worker.core import Model, WorkerCore
+from syncline.nodes.worker.links import Connection
 from syncline.protocol.messages import PROTOCOL, Hello
-from syncline.runtime import durable, journal, store
-from syncline.runtime.calls import Call
 from syncline.runtime.limits import Limits
+from syncline.runtime.storage import files, journal, store
 from syncline.runtime.timers import Timers
 
 from .clock import Clock, Process
@@ -35,7 +35,7 @@ class World(ExitStack):
         self.brokers = {}
         self.callback(self.kill_brokers)
         # The simulated disk decides what is durable, so the real one need not wait.
-        for module in (durable, journal, store):
+        for module in (files, journal, store):
             for name in {"flush", "flush_directory"} & vars(module).keys():
                 self.set(module, name, lambda _: None)
 

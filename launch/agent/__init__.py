@@ -1,0 +1,1 @@
+"""What runs on each host for the launcher, and the messages between the two."""

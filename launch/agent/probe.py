@@ -1,0 +1,110 @@
+"""Find out, before a broker exists, at which address one host reaches another's port."""
+
+import asyncio
+import errno
+import ipaddress
+import random
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...protocol.errors import UsageError
+from .messages import Door
+
+LOOPBACK = "127.0.0.1"
+# Below the ephemeral range, where redialling a dead port can connect a socket to itself.
+PORTS = range(20_000, 32_000)
+KNOCK_SECONDS = 3.0
+# How much longer the other addresses get once one has answered. A firewall may never answer.
+STRAGGLER_SECONDS = 0.3
+
+
+class Doorman:
+    """Holds a port, and tells a token to whoever connects."""
+
+    def __init__(self, port: int, strict: bool, loopback: bool) -> None:
+        self._socket = _bind(LOOPBACK if loopback else "", port, strict)
+        self.door = Door(self._socket.getsockname()[1], secrets.token_hex(8), ())
+        self._closing = False
+        self._thread = threading.Thread(target=self._answer, daemon=True)
+        self._thread.start()
+
+    def _answer(self) -> None:
+        with self._socket:
+            self._socket.settimeout(0.02)
+            while not self._closing:
+                with suppress(OSError), self._socket.accept()[0] as caller:
+                    caller.sendall(self.door.token.encode())
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.join()
+
+
+def _bind(interface: str, port: int, strict: bool) -> socket.socket:
+    ports = [port] if strict else [port or random.choice(PORTS), *random.sample(PORTS, 100)]
+    for candidate in ports:
+        try:
+            return socket.create_server((interface, candidate), backlog=1024)
+        except OSError as error:
+            cause = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+    raise UsageError(f"port {ports[0]} {cause}. Choose another with --port.")
+
+
+def resolve(name: str) -> Iterator[str]:
+    # Debian gives a machine's own name the address 127.0.1.1, which means nothing to the others.
+    with suppress(OSError, UnicodeError):
+        for *_, (address, *_) in socket.getaddrinfo(name, None, socket.AF_INET, socket.SOCK_STREAM):
+            if not ipaddress.ip_address(address).is_loopback:
+                yield str(address)
+
+
+def own_address_towards(name: str) -> str | None:
+    for address in resolve(name):
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((address, PORTS[0]))  # picks a route and sends nothing
+            return str(probe.getsockname()[0])
+    return None
+
+
+def knock(doors: list[Door]) -> list[list[str]]:
+    """For each door, the addresses at which it answered, best first. Loopback means the same machine."""
+
+    async def knock_on_all() -> list[list[str]]:
+        return await asyncio.gather(*map(_knock, doors))
+
+    # Unlike asyncio.run, this does not wait for a slow name server.
+    loop = asyncio.new_event_loop()
+    try:
+        return loop.run_until_complete(knock_on_all())
+    finally:
+        loop.close()
+
+
+async def _knock(door: Door) -> list[str]:
+    async def answers(address: str) -> bool:
+        with suppress(OSError, EOFError):
+            reader, writer = await asyncio.open_connection(address, door.port)
+            try:
+                return await reader.readexactly(len(door.token)) == door.token.encode()
+            finally:
+                writer.close()
+        return False
+
+    async def try_name(name: str) -> None:
+        address = name if name == LOOPBACK else await asyncio.to_thread(next, resolve(name), "")
+        if address and await answers(address):
+            found[name] = address
+            if name != LOOPBACK and not limit.expired():
+                limit.reschedule(min(deadline, loop.time() + STRAGGLER_SECONDS))
+
+    loop = asyncio.get_running_loop()
+    names = [*door.names, LOOPBACK]
+    found: dict[str, str] = {}
+    deadline = loop.time() + KNOCK_SECONDS
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline) as limit:
+            await asyncio.gather(*map(try_name, names))
+    return list(dict.fromkeys(found[name] for name in names if name in found))

@@ -1,0 +1,242 @@
+"""The launcher's hands on one host. It obeys its stdin, and when that closes it ends all that it started."""
+
+import asyncio
+import fcntl
+import os
+import queue
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from ...protocol.errors import Error, UsageError
+from ...protocol.status import Status
+from ...runtime.pool import usable_cores
+from . import messages
+from .children import GRACE_SECONDS, Child
+from .probe import Doorman, knock
+from .transfer import all_files, read_pieces, write_pieces
+
+GREET_SECONDS = 10.0
+# The path of a Unix socket has at most 103 bytes, and the scratch directory holds the broker's.
+MAX_TEMPORARY_PATH_BYTES = 50
+_REPLACED = "replaced"
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._reports = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._reporting = threading.Lock()
+        self._starting = threading.Lock()
+        self._children: dict[str, Child] = {}
+        self._followers: set[threading.Thread] = set()
+        self._doormen: list[Doorman] = []
+        self._downloads: dict[bytes, Iterator[list[messages.Piece]]] = {}
+        self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
+        self._closing = False
+        self._heard_at = time.monotonic()
+        fits = len(tempfile.gettempdirb()) <= MAX_TEMPORARY_PATH_BYTES
+        self._scratch = Path(tempfile.mkdtemp(prefix="syncline-", dir=None if fits else "/tmp"))
+        self._lock = os.open(self._scratch, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def serve(self, leased: bool) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._ending.put(None))
+        client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
+        hostname, scratch = socket.gethostname(), str(self._scratch)
+        self._report(messages.Hello(version("syncline"), sys.executable, hostname, scratch, client, server))
+        threading.Thread(target=self._read_orders, daemon=True).start()
+        while not (self._scratch / _REPLACED).exists():
+            if leased and time.monotonic() - self._heard_at > messages.LEASE_SECONDS:
+                break
+            with suppress(queue.Empty):
+                self._ending.get(timeout=0.5)
+                break
+
+    def close(self) -> None:
+        with self._starting:
+            self._closing = True
+            children, followers = list(self._children.values()), list(self._followers)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for child in children:
+            child.signal(signal.SIGTERM)
+        for child in children:
+            child.wait(deadline - time.monotonic())
+        for child in children:
+            child.signal(signal.SIGKILL)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        deadline = time.monotonic() + 2
+        for follower in followers:  # for the last lines, if anyone still reads them
+            follower.join(max(deadline - time.monotonic(), 0))
+
+    def _report(self, report: messages.Report) -> None:
+        with self._reporting, suppress(OSError):
+            self._reports.write(messages.MARK + messages.encode(report))
+            self._reports.flush()
+
+    def _read_orders(self) -> None:
+        try:
+            for line in sys.stdin.buffer:
+                self._heard_at = time.monotonic()
+                call = msgspec.json.decode(line, type=messages.Call)
+                if not isinstance(call.order, messages.Ping):
+                    threading.Thread(target=self._answer, args=[call], daemon=True).start()
+        finally:
+            self._ending.put(None)
+
+    def _answer(self, call: messages.Call) -> None:
+        try:
+            answer = messages.Answer(call.id, self._obey(call.order))
+        except Exception as error:  # whatever it is, the launcher is waiting
+            text = str(error).encode(errors="replace").decode()
+            answer = messages.Answer(call.id, error=(type(error).__name__, text))
+        # Processes that die with the agent are not failures of their own.
+        if not self._closing:
+            self._report(answer)
+
+    def _obey(self, order: messages.AnyOrder) -> object:
+        match order:
+            case messages.Replace(scratch):
+                _replace(Path(scratch))
+            case messages.Enter(directories, create):
+                return _enter([_path(directory) for directory in directories], create)
+            case messages.Locate(command):
+                return _locate(command)
+            case messages.Listen(port, strict, loopback):
+                doorman = Doorman(port, strict, loopback)
+                self._doormen.append(doorman)
+                return doorman.door
+            case messages.Unlisten():
+                while self._doormen:
+                    self._doormen.pop().close()
+            case messages.Knock(doors):
+                return knock(doors)
+            case messages.Greet(invite):
+                return ranks_in(asyncio.run(status_at(invite, GREET_SECONDS)))
+            case messages.Put(directory, pieces, durable):
+                write_pieces(_path(directory), pieces, durable)
+            case messages.Get(directory):
+                if directory not in self._downloads:
+                    self._downloads[directory] = _read_store(_path(directory))
+                return next(self._downloads[directory], [])
+            case messages.Exists(directory):
+                return _path(directory).is_dir() and any(_path(directory).iterdir())
+            case messages.Remove(directory):
+                shutil.rmtree(_path(directory), ignore_errors=True)
+            case messages.Start():
+                return self._run(order)
+            case messages.Terminate(name) if child := self._children.get(name):
+                child.signal(signal.SIGTERM)
+        return None
+
+    def _run(self, order: messages.Start) -> messages.Death:
+        environment = os.environb | {os.fsencode(name): value for name, value in order.environment.items()}
+        environment.pop(b"SYNCLINE_KEY", None)  # an invite has all that is needed
+        if order.neighbours > 1:
+            # OpenBLAS, MKL and PyTorch all go by this one, and each has a name of its own that overrides it.
+            environment.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, usable_cores() // order.neighbours))
+        program = os.fsencode(sys.executable) if order.argv[0] == messages.PYTHON else order.argv[0]
+        with self._starting:
+            if self._closing:
+                raise Error("The agent is ending.")
+            try:
+                child = Child([program, *order.argv[1:]], environment, self._lock)
+            except OSError as error:
+                return messages.Death(126, f"Cannot start {os.fsdecode(program)!r}: {error.strerror}.")
+            self._children[order.name] = child
+            self._followers.add(threading.current_thread())
+        death = child.follow(lambda *output: self._report(messages.Output(order.name, *output)))
+        with self._starting:
+            del self._children[order.name]
+            self._followers.remove(threading.current_thread())
+        return death
+
+
+async def status_at(invite: str, timeout: float) -> Status:
+    from ...nodes.worker.client import connect
+
+    async with connect(invite, timeout=timeout) as client:
+        return await client.status()
+
+
+async def stop_at(invite: str, timeout: float) -> None:
+    from ...nodes.worker.client import connect
+
+    async with asyncio.timeout(timeout), connect(invite, timeout=timeout) as client:
+        await client.stop()
+
+
+def ranks_in(status: Status) -> list[int]:
+    return sorted({worker.rank for state in status.states for worker in state.workers})
+
+
+def _path(text: bytes) -> Path:
+    return Path(os.fsdecode(text)).expanduser()
+
+
+def _replace(scratch: Path) -> None:
+    with suppress(FileNotFoundError):
+        lock = os.open(scratch, os.O_RDONLY)
+        try:
+            (scratch / _REPLACED).touch()
+            deadline = time.monotonic() + 2 * GRACE_SECONDS
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return shutil.rmtree(scratch, ignore_errors=True)
+                time.sleep(0.1)
+            raise Error("the processes from before it was lost are still there.")
+        finally:
+            os.close(lock)
+
+
+def _enter(directories: list[Path], create: bool) -> bytes:
+    if create:
+        directories[0].mkdir(0o700, parents=True, exist_ok=True)
+    for directory in filter(os.path.isdir, directories):
+        os.chdir(directory)
+        return os.getcwdb()
+    raise UsageError(
+        f"there is no directory {directories[0]}. Add --copy, or give the host dir=PATH in a hostfile."
+    )
+
+
+def _locate(command: list[bytes]) -> list[bytes]:
+    # -u, since output that sits in a buffer comes late, or never if the worker is killed.
+    python, name = [messages.PYTHON, b"-u"], os.fsdecode(command[0])
+    if name in ("python", "python3", sys.executable):
+        return python + command[1:]
+    if name == "-m":
+        package = os.fsdecode(command[1]).partition(".")[0]
+        if not (os.path.isdir(package) or os.path.isfile(f"{package}.py") or find_spec(package)):
+            raise UsageError(f"{sys.executable} has no module {package}.")
+        return python + command
+    # ssh does not activate the environment, whose programs lie beside its Python.
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path(), os.curdir])
+    if not name.endswith(".py") and (program := shutil.which(name, path=path)):
+        return [os.fsencode(program), *command[1:]]
+    if os.path.isfile(name):
+        return [*python, b"--", *command]
+    raise UsageError(f"there is no {name} in {os.getcwd()}.")
+
+
+def _read_store(directory: Path) -> Iterator[list[messages.Piece]]:
+    from ...runtime.storage.store import Store
+
+    store = Store(directory, create=False)  # for its lock: a broker that still writes would tear the copy
+    try:
+        yield from read_pieces(directory, all_files(directory))
+    finally:
+        store.close()

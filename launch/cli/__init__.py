@@ -1,0 +1,61 @@
+"""The `syncline` command. Every command imports what is heavy only when it runs."""
+
+import io
+import logging
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ...protocol.errors import Error
+from ..terminal import LogFormatter, complain
+from . import broker, demo, export, invite, run, status, stop
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for command in (run.check, broker.broker, status.status, run.logs, stop.stop, invite.invite, export.export):
+    app.command()(command)
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"syncline {version('syncline')}")
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def _configure(
+    log_level: Annotated[
+        LogLevel,
+        typer.Option(envvar="SYNCLINE_LOG_LEVEL", case_sensitive=False, help="How much to log to stderr."),
+    ] = LogLevel.info,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one model on many machines over ordinary networks."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logger = logging.getLogger("syncline")
+    logger.addHandler(handler)
+    logger.setLevel(log_level.upper())
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
+    try:
+        app(prog_name="syncline")
+    except Error as error:
+        sys.exit(complain(error))

@@ -1,0 +1,54 @@
+"""`syncline check`: the survey that comes before a run, and no run."""
+
+import os
+from pathlib import Path
+
+from msgspec import structs
+
+from ...protocol.errors import UsageError
+from ..agent.transfer import working_files
+from ..hosts.plan import Plan
+from ..hosts.remote import Site, raise_problems
+from ..run.directory import Record
+from ..run.survey import Survey
+from ..terminal import printable
+
+
+async def rehearse(plan: Plan) -> None:
+    """Print a line for each host that is ready, and raise the problems of the others."""
+    survey = Survey(_without_copying(plan) if plan.copy else plan, Record(id="check"))
+    try:
+        await survey.take()
+    finally:
+        await survey.close()
+    for site in survey.sites:
+        if not site.problems:
+            print(printable(f"{site.name}: {_describe(site, survey, plan)}"))
+    raise_problems(survey.sites)
+    for note in survey.notes:
+        print(printable(note))
+
+
+def _without_copying(plan: Plan) -> Plan:
+    """A check leaves nothing on the hosts. What would be copied is looked for here."""
+    files = working_files(Path.cwd())
+    script = os.fsdecode(plan.command[0]) if plan.command else ""
+    if script.endswith(".py") and not os.path.isabs(script) and Path(os.path.abspath(script)) not in files:
+        raise UsageError(f"{script} is not among the files that --copy sends from {Path.cwd()}.")
+    hosts = [host if plan.shares_files(host) else structs.replace(host, directory="/") for host in plan.hosts]
+    return structs.replace(plan, hosts=hosts, copy=False, command=[])
+
+
+def _describe(site: Site, survey: Survey, plan: Plan) -> str:
+    hello = site.link.hello
+    found = f"syncline {hello.version} in {hello.python}"
+    if not plan.invite and site not in survey.routes:
+        return f"{found}; its way to the broker could not be tried"
+    shards = sum(seat.site is site for seat in survey.seats)
+    roles = [_count(site.host.slots or 0, "worker"), _count(shards, "shard")]
+    way = f", broker at {survey.routes[site]}" if not plan.invite and not plan.is_private else ""
+    return f"ok, {', '.join(roles)}, {found}{way}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

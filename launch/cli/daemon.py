@@ -1,0 +1,63 @@
+"""Run a broker as the whole of a process."""
+
+import asyncio
+import logging
+import resource
+import signal
+from contextlib import ExitStack, suppress
+
+from ...nodes.broker.service import Broker
+from ...runtime.memory import share_freed_memory
+
+logger = logging.getLogger("syncline")
+
+# A worker costs a descriptor for each link, and the usual soft limit is 1,024.
+OPEN_FILES = 65_536
+
+
+def serve(broker: Broker, metrics: str | None) -> None:
+    """Return after SIGTERM or a client's stop. SIGINT ends it as cleanly, in KeyboardInterrupt."""
+    share_freed_memory()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    if asyncio.run(_serve(broker, metrics)) == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
+    task = asyncio.current_task()
+    assert task is not None
+    received: signal.Signals | None = None
+    closing = False
+
+    def stop(number: signal.Signals) -> None:
+        nonlocal received
+        # Once closing has begun, a signal must not cut the last checkpoint short.
+        if received is None and not closing:
+            received = number
+            logger.info("Stopping on %s.", number.name)
+            task.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    with suppress(asyncio.CancelledError), ExitStack() as stack:
+        if metrics is not None:
+            from .metrics import MetricsServer
+
+            # Bound first, so that a busy port is reported before a long recovery.
+            exporter = stack.enter_context(MetricsServer(metrics))
+        async with broker:
+            if metrics is not None:
+                exporter.report(broker.status)
+            print(f"listening on {broker.address}", flush=True)
+            try:
+                await broker.wait_stopped()
+                with suppress(OSError):  # whoever read the first line may have gone
+                    print("stopped by a client", flush=True)  # so a launcher does not restart it
+            except asyncio.CancelledError:
+                task.uncancel()
+            finally:
+                closing = True
+    return received

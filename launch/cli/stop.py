@@ -1,0 +1,38 @@
+"""`syncline stop`."""
+
+import logging
+
+from ...protocol.errors import Error
+from .target import TIMEOUT, BrokerOption, KeyOption, RunOption, TimeoutOption, locate, named_broker
+
+RUN_END_SECONDS = 80  # the launcher ends workers that linger for a minute
+
+
+def stop(
+    broker: BrokerOption = None,
+    directory: RunOption = None,
+    key: KeyOption = None,
+    timeout: TimeoutOption = TIMEOUT,
+) -> None:
+    """Let the workers flush and leave, then checkpoint and end the broker."""
+    import asyncio
+
+    from ...nodes.worker.client import connect
+    from ..run.directory import find_run, wait_until_ended
+
+    if named_broker(broker, directory) is None:
+        directory = find_run(directory) or directory  # once it has ended, another run is the newest
+    address = locate(broker, directory)
+
+    async def ask() -> None:
+        async with connect(address, key=key, timeout=timeout) as client:
+            logging.getLogger("syncline").info("Asking the workers to flush and leave.")
+            await client.stop()
+
+    asyncio.run(ask())
+    if directory and not wait_until_ended(directory, RUN_END_SECONDS):
+        raise Error(
+            f"The broker stopped {RUN_END_SECONDS} s ago, but the run in {directory} still has processes. "
+            "`syncline logs` shows what they are doing."
+        )
+    print("stopped")

@@ -1,0 +1,1 @@
+"""`syncline demo`: a small network on several worker processes."""

@@ -1,0 +1,104 @@
+"""One host of a run, and the agent on it."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Iterable
+from functools import partial
+from pathlib import Path
+
+from ...protocol.errors import Error, UnreachableError, UsageError
+from ..agent import messages
+from ..agent.transfer import read_pieces
+from ..transcript import Transcript
+from . import slurm, ssh
+from .hostfile import Host
+from .pipe import AGENT, Link, last_line
+from .plan import Plan
+
+
+class Site:
+    def __init__(self, plan: Plan, host: Host, transcript: Transcript | None = None) -> None:
+        self.host = host
+        self.name = host.name
+        self.is_local = plan.is_local(host)
+        self.over_ssh = not plan.shares_files(host)
+        self.link = Link(transcript)
+        self.directory = b""
+        self.argv: list[bytes] = []
+        self.problems: list[Error] = []
+        self._plan = plan
+        self._transcript = transcript
+        self._scratch: str | None = None
+        self._connected = False
+        self._writing = asyncio.Lock()
+
+    async def connect(self) -> None:
+        """Start an agent, in place of any earlier one."""
+        link, agent = Link(self._transcript), [sys.executable, *AGENT]
+        if self.over_ssh:
+            command = ssh.agent_command(self.host, self._plan.ssh_config)
+            await link.open(command, partial(ssh.explain, self.host))
+        elif self.is_local:
+            await link.open([os.path.expanduser(self.host.python or agent[0]), *agent[1:]], last_line)
+        else:
+            await link.open(slurm.srun(self.name, [*agent, "--leased"]), last_line)
+        self.link, self._connected = link, True
+        if self._scratch:
+            await link.tell(messages.Replace(self._scratch))
+        self._scratch = link.hello.scratch
+
+    async def disconnect(self) -> str:
+        connected, self._connected = self._connected, False
+        return await self.link.close() if connected else ""
+
+    async def enter(self, run_id: str, files: list[Path] | None) -> None:
+        """Go to the working directory, copy `files` into it, and find the script."""
+        here = Path.cwd()
+        copying = files is not None and self.over_ssh and bool(self.host.slots)
+        if self.host.directory:
+            directories = [self.host.directory]
+        elif copying:
+            directories = [f"~/.syncline/{here.name}-{run_id}"]
+        else:
+            directories = ssh.here_and_at_home(str(here)) + ([] if self.host.slots else ["~"])
+        order = messages.Enter(list(map(os.fsencode, directories)), create=copying)
+        self.directory = await self.link.ask(order, bytes)
+        if files and copying:
+            await self.upload(here, files, self.directory, durable=False)
+        if self._plan.command and self.host.slots:
+            self.argv = await self.link.ask(messages.Locate(self._plan.command), list[bytes])
+
+    async def upload(self, root: Path, files: list[Path], directory: bytes, durable: bool) -> None:
+        try:
+            for pieces in read_pieces(root, files):
+                await self.link.tell(messages.Put(directory, pieces, durable))
+        except OSError as error:
+            raise UsageError(f"cannot copy {error.filename}: {error.strerror}.") from None
+
+    async def keep_secret(self, name: str, text: str) -> str:
+        """Returns the path of a private file that lasts as long as the agent."""
+        piece = messages.Piece(name.encode(), 0, text.encode(), 0o600, last=True)
+        async with self._writing:  # an agent writes one file at a time into a directory
+            await self.link.tell(messages.Put(os.fsencode(self.link.hello.scratch), [piece]))
+        return f"{self.link.hello.scratch}/{name}"
+
+    async def attempt(self, step: Awaitable[object]) -> None:
+        """Note a failure instead of raising it, so that one pass finds every host's problems."""
+        try:
+            await step
+        except Error as error:
+            self.problems.append(error)
+
+
+def raise_problems(sites: Iterable[Site]) -> None:
+    problems = [(site, problem) for site in sites for problem in site.problems]
+    if problems:
+        lines = [f"{site.name}: {problem}" for site, problem in problems]
+        heading = [f"Found {len(lines)} problems:"] if len(lines) > 1 else []
+        misuse = all(isinstance(problem, UsageError) for _, problem in problems)
+        raise (UsageError if misuse else UnreachableError)("\n  ".join(heading + lines))
+
+
+async def disconnect(sites: Iterable[Site]) -> None:
+    await asyncio.gather(*(site.disconnect() for site in sites))

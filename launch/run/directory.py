@@ -1,0 +1,191 @@
+"""A run's directory: its record, lock, key, invite and logs."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ...protocol.errors import StorageError, UsageError
+from ...runtime.storage.files import explained, write_atomically
+from ..hosts.hostfile import Host
+
+RUNS = Path(".syncline")
+FORMAT = 1
+STARTING_SECONDS = 10.0
+_LOCK = "run.lock"
+_OWN_FILES = {_LOCK, ".gitignore"}
+
+
+class Shelf(Struct, frozen=True):
+    """Where a shard keeps its states."""
+
+    host: Host | None  # None if the path is relative to the run directory
+    path: str
+
+
+class Record(Struct):
+    id: str
+    format: int = FORMAT
+    command: str = ""
+    ssh_config: str | None = None
+    port: int = 0
+    shards: list[Shelf] = []  # the leader's first; none until brokers have served from them
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.logs = self.path / "logs"
+        self.key = self.path / "key"
+        self.invite = self.path / "invite"
+        self.fetched = self.path / "fetched"  # copies of other hosts' shards, until brokers start again
+        self._record = self.path / "run.json"
+        self._lock: int | None = None
+
+    def exists(self) -> bool:
+        return (self.path / _LOCK).is_file()
+
+    def is_live(self) -> bool:
+        try:
+            with (self.path / _LOCK).open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def read(self) -> Record:
+        try:
+            record = msgspec.json.decode(self._record.read_bytes(), type=Record)
+        except FileNotFoundError:
+            if any(self.path.glob("shard-*")):
+                raise StorageError(f"{self._record} is missing. Restore it from a copy.") from None
+            return Record(secrets.token_hex(4))
+        except (OSError, msgspec.DecodeError) as error:
+            raise StorageError(f"Cannot read {self._record}: {error}. Restore it from a copy.") from None
+        if record.format != FORMAT:
+            raise StorageError(f"{self._record} has format {record.format}. Upgrade syncline to read it.")
+        return record
+
+    def write(self, record: Record) -> None:
+        self.put(self._record, msgspec.json.format(msgspec.json.encode(record)).decode())
+
+    def put(self, path: Path, text: str) -> None:
+        with explained("write", path):
+            write_atomically(path, [text.encode(), b"\n"])
+
+    def lock(self) -> None:
+        self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        for _ in range(20):  # is_live holds it for an instant
+            with suppress(BlockingIOError):
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        self.unlock()
+        raise UsageError(
+            f"The run in {self.path} is going on. End it with `syncline stop --dir {self.path}`."
+        )
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def claim(self) -> None:
+        """Make the directory if need be, and keep other launchers out of it."""
+        with explained("use", self.path):
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            if not self.exists() and any(self.path.iterdir()):
+                raise UsageError(f"{self.path} is not empty and holds no run. Give --dir a new directory.")
+            self.lock()
+            os.utime(self.path / _LOCK)
+            self.invite.unlink(missing_ok=True)
+            self.logs.mkdir(0o700, exist_ok=True)
+            (self.path / ".gitignore").write_text("*\n")  # the key is in here
+
+    def list_here(self) -> None:
+        """Let commands in this directory find a run that is kept elsewhere."""
+        with suppress(OSError):
+            RUNS.mkdir(exist_ok=True)
+            (RUNS / ".gitignore").write_text("*\n")
+            if self.path.resolve() not in (entry.resolve() for entry in RUNS.iterdir()):
+                new_directory().symlink_to(self.path)
+
+    def discard_if_unused(self) -> None:
+        if not self._record.exists() and not any(self.path.glob("shard-*")):
+            shutil.rmtree(self.logs, ignore_errors=True)
+            with suppress(OSError):
+                for name in _OWN_FILES:
+                    (self.path / name).unlink()
+                self.path.rmdir()
+
+
+def new_directory() -> Path:
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def newest_first() -> list[Run]:
+    runs = filter(Run.exists, (Run(path.resolve()) for path in RUNS.glob("*")))
+    return sorted(runs, key=lambda run: (run.path / _LOCK).stat().st_mtime_ns, reverse=True)
+
+
+def find_run(directory: Path | None) -> Path | None:
+    """The directory if its run is live; given none, that of the newest live run started from here."""
+    runs = newest_first() if directory is None else [Run(directory)]
+    return next((run.path for run in runs if run.is_live()), None)
+
+
+def choose_run(directory: Path | None) -> Run:
+    """The run in the directory; given none, the newest started from here, a live one first."""
+    if directory is not None:
+        if not Run(directory).exists():
+            raise UsageError(f"{directory} holds no run. Give --dir a directory of `syncline run`.")
+        return Run(directory)
+    if not (runs := newest_first()):
+        raise UsageError("No run was started from here. Give --dir with a run's directory.")
+    return next(filter(Run.is_live, runs), runs[0])
+
+
+def find_broker(directory: Path | None) -> str | None:
+    """The invite of the run that `find_run` finds."""
+    deadline = time.monotonic() + STARTING_SECONDS
+    while found := find_run(directory):
+        with suppress(FileNotFoundError):
+            return Run(found).invite.read_text().strip()
+        if time.monotonic() > deadline:
+            raise UsageError(f"The run in {found} has no broker yet. `syncline logs` shows what it is doing.")
+        time.sleep(0.05)
+    return None
+
+
+def wait_until_ended(directory: Path | None, timeout: float) -> bool:
+    found, deadline = find_run(directory), time.monotonic() + timeout
+    while found and Run(found).is_live():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def store_directories(directory: Path) -> list[Path]:
+    """The directories of a stopped run's shards. Those on other hosts are fetched over ssh, once."""
+    run = Run(directory)
+    if not run.exists():
+        return [directory]
+    import asyncio
+
+    from .stores import gather
+
+    with explained("use", run.path):
+        run.lock()
+    try:
+        record = run.read()
+        if not record.shards:
+            raise UsageError(f"The run in {directory} kept no states.")
+        return asyncio.run(gather(run, record, record.ssh_config))
+    finally:
+        run.unlock()

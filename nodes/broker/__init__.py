@@ -1,0 +1,1 @@
+"""The broker. `service` is its shell and `core` its logic; `leader/` decides and `shard/` executes."""

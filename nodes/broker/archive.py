@@ -1,0 +1,107 @@
+"""The directories of a stopped broker: reading their states, and dealing them out to other shards."""
+
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+from msgspec import structs
+
+from ...protocol.errors import StorageError
+from ...protocol.layout import Array, Layout, Tensor
+from ...protocol.messages import NO_VERSION, Order
+from ...runtime.options import resolve
+from ...runtime.storage.store import Store
+from ...runtime.timers import Timers
+from ..snapshot import Snapshot, snapshot_of
+from .recovery import array_name, checkpoint_of, recover
+from .shard.executor import Shard
+from .shard.merge import arrays_for
+
+Directories = Sequence[str | os.PathLike[str]]
+
+
+def read_states(directories: Directories) -> dict[str, Snapshot]:
+    """The newest version of every state. Give every shard's directory, in any order."""
+    states = {}
+    with _recovered(directories) as shards:
+        for key, record in shards[0].ledger.states.items():
+            if record.version != NO_VERSION:
+                layout = Layout(record.definition.tensors, 1)
+                masters = [
+                    _gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors
+                ]
+                aliases = record.definition.aliases
+                states[record.name] = snapshot_of(layout, aliases, masters, record.version, record.weight)
+    return states
+
+
+def reshard(directories: Directories, new_directories: Directories) -> None:
+    """Write the same states, bit for bit, as one new directory for each new shard. The old ones stay."""
+    with _recovered(directories) as shards, ExitStack() as stack:
+        stores = [stack.enter_context(closing(Store(directory))) for directory in new_directories]
+        for store in stores:
+            if store.load() is not None or list(store.records()):
+                raise StorageError(f"{store.directory} already holds a history. Name a new directory.")
+        old = shards[0].ledger
+        ledger = structs.replace(
+            old,
+            cluster=secrets.randbits(62) + 1,
+            shards=len(stores),
+            stores=[store.id for store in stores],
+            states={key: structs.replace(record, members={}) for key, record in old.states.items()},
+        )
+        for index, store in enumerate(stores):
+            arrays = {}
+            for key, record in ledger.states.items():
+                layout, settings = (
+                    Layout(record.definition.tensors, len(stores)),
+                    resolve(record.definition.options),
+                )
+                for number, span in layout.spans.get(index, {}).items():
+                    for name in arrays_for(tensor := layout.tensors[number], settings):
+                        arrays[array_name(key, number, name)] = _gather(shards, key, tensor, name, span)
+            store.save(checkpoint_of(ledger, [], arrays), store.segment)
+
+
+@contextmanager
+def _recovered(directories: Directories) -> Iterator[list[Shard]]:
+    """All shards in order, each brought level with the leader."""
+    with ExitStack() as stack:
+        stores = [stack.enter_context(closing(Store(directory, create=False))) for directory in directories]
+        found = {store.id: recover(store, Timers()) for store in stores}
+        leaders = [
+            (shard, tail) for shard, tail in found.values() if shard.index == 0 or not shard.ledger.index
+        ]
+        if not leaders:
+            raise StorageError("None of these directories is the leader's. Give --dir once for every shard.")
+        leader, tail = max(leaders, key=lambda pair: pair[0].ledger.index)
+        if not leader.ledger.states:
+            yield [leader]
+            return
+        if set(found) != set(leader.ledger.stores):
+            raise StorageError(
+                f"This run has {leader.ledger.shards} shard(s), and these are not their directories. "
+                "Give --dir once for every shard."
+            )
+        shards = [found[store][0] for store in leader.ledger.stores]
+        for shard in shards:
+            for logged in tail:
+                if logged.index == shard.ledger.index + 1:
+                    shard.execute(Order(logged))
+            if (shard.ledger.index, shard.ledger.epoch) != (leader.ledger.index, leader.ledger.epoch):
+                raise StorageError(
+                    f"Shard {shard.index}'s history is missing entries or conflicts with the leader's. "
+                    "Use directories that were stopped or copied together."
+                )
+        yield shards
+
+
+def _gather(shards: list[Shard], state: int, tensor: Tensor, name: str, span: tuple[int, int]) -> Array:
+    parts = []
+    for share in (shard.states[state].share for shard in shards):
+        start, stop = share.spans.get(tensor.index, (0, 0))
+        if max(start, span[0]) < min(stop, span[1]):
+            parts.append(share.arrays[tensor.index][name][max(0, span[0] - start) : span[1] - start])
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, tensor.master), *parts])

@@ -1,0 +1,329 @@
+"""The broker's control side: answers workers' requests, and keeps the shards in step."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from msgspec import structs
+
+from ....protocol import messages as m
+from ....protocol.errors import Error, LimitError, ProtocolError, UsageError
+from ....protocol.layout import Layout, require_same
+from ....protocol.rows import INDEX
+from ....protocol.status import Status
+from ....runtime import options
+from ....runtime.host import Host
+from ....runtime.limits import Limits, enforce
+from ..peer import Peer
+from ..shard.merge import Share
+from .log import Follower, Log
+from .state import LedState, Sender
+
+logger = logging.getLogger("syncline")
+
+STOP_SECONDS = 120.0  # how long workers get to flush after a stop
+_LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final version
+_LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
+_ANNOUNCE_SECONDS = 0.02
+
+
+@dataclass
+class Client:
+    peer: Peer
+    senders: dict[int, Sender] = field(default_factory=dict)
+    report: m.Report = field(default_factory=lambda: m.Report({}, 0, 0))
+
+
+class Leader:
+    def __init__(
+        self,
+        host: Host,
+        log: Log,
+        greeting: m.Welcome,
+        limits: Limits,
+        announce: Callable[[m.Announce], None],
+        status: Callable[[], Status],
+        stopped: Callable[[], None],
+    ) -> None:
+        self._host, self.log, self._greeting, self._limits = host, log, greeting, limits
+        self._announce, self._status, self._stopped = announce, status, stopped
+        self.clients: dict[int, Client] = {}
+        self.states: dict[str, LedState] = {}
+        self._by_key: dict[int, LedState] = {}
+        self._parked: dict[str, list[tuple[Client, m.Open]]] = {}  # opens of states that do not exist yet
+        self._unannounced: set[int] = set()
+        self._announcing = False
+        self.stop_deadline: float | None = None
+        for key in log.ledger.states:
+            self._lead(key)
+
+    def _lead(self, key: int) -> LedState:
+        state = LedState(key, self.log, self._host, self._greeting.liveness, self._changed)
+        if unborn := self.states.get(state.record.name):
+            del self._by_key[unborn.key]
+        self.states[state.record.name] = self._by_key[key] = state
+        state.stopping = self.stop_deadline is not None
+        return state
+
+    def _reply(self, peer: Peer, message: m.Message) -> None:
+        self.log.then(partial(peer.channel.send, message))
+
+    # Connections
+
+    def _welcome(self, *peers: Peer) -> None:
+        welcome = structs.replace(
+            self._greeting,
+            cluster=self.log.ledger.cluster,
+            shards=["", *(follower.address for follower in self.log.followers.values())],
+            stopping=self.stop_deadline is not None,
+        )
+        for peer in peers:
+            self._reply(peer, welcome)
+
+    def add_client(self, peer: Peer) -> None:
+        enforce(self._limits, "workers", "The number of connected workers", len(self.clients) + 1)
+        self.clients[peer.hello.client] = Client(peer)
+        self._welcome(peer)
+
+    def remove_client(self, peer: Peer, returning: bool) -> None:
+        client = self.clients.pop(peer.hello.client)
+        for sender in list(client.senders.values()):
+            if sender.role == "worker" and not sender.finished and not returning:
+                logger.warning("Lost %r from state %r.", peer.hello.name, sender.state.record.name)
+            self._detach(client, sender, clean=False, returning=returning)
+
+    def add_shard(self, peer: Peer) -> None:
+        index, missing = self.log.admit(peer.hello)
+        follower = self.log.followers[index]
+        moved, follower.peer, follower.address = (
+            follower.address != peer.hello.address,
+            peer,
+            peer.hello.address,
+        )
+        peer.channel.send(self._greeting)
+        for logged in missing:
+            peer.channel.send(m.Order(logged))
+        if moved:
+            self._welcome(*(client.peer for client in self.clients.values()))
+
+    def _follower(self, peer: Peer) -> tuple[int, Follower]:
+        index = self.log.ledger.stores.index(peer.hello.store)
+        return index, self.log.followers[index]
+
+    def remove_shard(self, peer: Peer) -> None:
+        index, follower = self._follower(peer)
+        follower.peer = None
+        if self.stop_deadline is None or self._host.now() < self.stop_deadline:  # or it was told to go
+            logger.warning("Lost shard %d at %s. Its states wait until it is back.", index, follower.address)
+
+    def from_shard(self, peer: Peer, message: m.Message) -> None:
+        index, follower = self._follower(peer)
+        if isinstance(message, m.Staged):
+            self.staged(index, message)
+        elif isinstance(message, m.Report):
+            follower.report = message
+            self.log.trim()
+
+    def staged(self, shard: int, staged: m.Staged) -> None:
+        if state := self._by_key.get(staged.state):
+            state.staged(shard, staged)
+
+    # Requests
+
+    def from_client(self, peer: Peer, message: m.Message) -> None:
+        client = self.clients[peer.hello.client]
+        if isinstance(message, m.Push | m.Fetch | m.Skip | m.Finish | m.Close):
+            if sender := client.senders.get(message.sender):
+                self._from_sender(client, sender, message)
+            elif isinstance(message, m.Close | m.Finish):
+                for opens in self._parked.values():
+                    opens[:] = [pair for pair in opens if pair[1].sender != message.sender]
+                self._reply(peer, m.Done(message.request))
+        elif isinstance(message, m.Report):
+            client.report = message
+        elif isinstance(message, m.Open):
+            self._open(client, message)
+        elif isinstance(message, m.Resume):
+            self._resume(client, message)
+        elif isinstance(message, m.Look):
+            self._reply(peer, self._look(message))
+        elif isinstance(message, m.AskStatus):
+            self._reply(peer, m.StatusReply(message.request, self._status()))
+        elif isinstance(message, m.Stop):
+            self._begin_stop()
+            self._reply(peer, m.Done(message.request))
+            self._host.call_at(self._host.now(), self._stop_if_due)
+        else:
+            raise ProtocolError(f"A control link carries no {type(message).__name__}.")
+
+    def _from_sender(
+        self, client: Client, sender: Sender, message: m.Push | m.Fetch | m.Skip | m.Finish | m.Close
+    ) -> None:
+        state = sender.state
+        if isinstance(message, m.Push):
+            _check_fetch(state.layout, message.fetch)
+            state.push(sender, message)
+        elif isinstance(message, m.Fetch):
+            _check_fetch(state.layout, message)
+            self.log.order(m.Order(None, [m.Serve(client.peer.hello.client, state.key, message)]))
+        elif isinstance(message, m.Skip):
+            state.skip(sender.id)
+        elif isinstance(message, m.Finish):
+            state.finish(sender, message)
+        else:
+            self._detach(client, sender, clean=True)
+            self._reply(client.peer, m.Done(message.request))
+
+    def _attach(self, client: Client, state: LedState, sender: int, role: m.Role) -> None:
+        if sender in client.senders:
+            return
+        if sender in state.senders:
+            raise ProtocolError("Two clients used one sender id.")
+        client.senders[sender] = Sender(sender, client.peer, role, state)
+        state.attach(client.senders[sender])
+
+    def _detach(self, client: Client, sender: Sender, *, clean: bool, returning: bool = False) -> None:
+        del client.senders[sender.id]
+        sender.state.detach(sender, clean=clean, returning=returning)
+        self._unpark(sender.state.record.name)
+
+    def _open(self, client: Client, request: m.Open) -> None:
+        try:
+            state = self._find_or_create(client, request)
+            if state is None:
+                return self._parked.setdefault(request.name, []).append((client, request))
+            self._attach(client, state, request.sender, request.role)
+        except Error as error:
+            return self._reply(client.peer, m.Done(request.request, type(error).__name__, str(error)))
+        record = state.record
+        self._reply(
+            client.peer,
+            m.Opened(request.request, state.key, record.definition, record.version, record.weight),
+        )
+
+    def _find_or_create(self, client: Client, request: m.Open) -> LedState | None:
+        """None while the state is still to be made by somebody else."""
+        name, ours = request.name, request.definition
+        enforce(self._limits, "name_length", "The length of the state's name", len(name))
+        state = self.states.get(name)
+        if state and (state.record.version != m.NO_VERSION or request.sender in client.senders):
+            theirs = state.record.definition
+            if ours:
+                require_same(name, {t.name: t for t in theirs.tensors}, {t.name: t for t in ours.tensors})
+                if ours.frozen is not None and theirs.frozen is not None:
+                    require_same(name, _frozen(theirs.frozen), _frozen(ours.frozen))
+            options.require_same(name, state.settings, request.options)
+            return state
+        if not request.wait:
+            known = ", ".join(repr(name) for name in list(self.states)[:8]) or "none"
+            raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
+        if ours is None or request.role == "observer" or (state and state.has_creator):
+            return None
+        if len(self.log.ledger.stores) < self.log.ledger.shards:
+            raise ProtocolError("A state was opened before every shard had joined.")
+        settings = options.resolve(ours.options, request.options)
+        self._check_size(ours, new=state is None)
+        try:
+            # Once the state is in the log, every restart would fail the same way.
+            Share(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings)
+        except MemoryError:
+            raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
+        key = self._host.random_id()
+        self.log.append(m.Create(key, name, structs.replace(ours, options=options.frozen(settings))))
+        return self._lead(key)
+
+    def _check_size(self, definition: m.Definition, new: bool) -> None:
+        limits, names = self._limits, [spec.name for spec in definition.tensors]
+        enforce(limits, "states", "The number of states", len(self.states) + new)
+        enforce(limits, "tensors", "The number of tensors", len(names))
+        enforce(limits, "name_length", "The length of a tensor's name", max(map(len, names), default=0))
+        if len(set(names)) != len(names) or not set(definition.aliases.values()) <= set(names):
+            raise ProtocolError("A state's tensors must have distinct names, and aliases must point at them.")
+        enforce(limits, "state_bytes", "The state's size in bytes", Layout.bytes_of(definition.tensors))
+
+    def _unpark(self, name: str) -> None:
+        for client, request in self._parked.pop(name, []):
+            if not client.peer.gone:
+                self._open(client, request)
+
+    def _resume(self, client: Client, resume: m.Resume) -> None:
+        state = self._by_key.get(resume.state)
+        if state is None or (state.record.version == m.NO_VERSION and state.has_creator):
+            problem = "The broker no longer has this state"
+        elif state.record.version < resume.version:
+            problem = f"The broker is at version {state.record.version}, but {resume.version} has been seen"
+        elif resume.role != "observer" and resume.sender not in state.record.receipts:
+            problem = "This worker was away so long that the broker forgot it"
+        else:
+            return self._attach(client, state, resume.sender, resume.role)
+        self._reply(client.peer, m.Lost(resume.sender, problem))
+
+    def _look(self, look: m.Look) -> m.Versions:
+        names = [name for name in self.states if name.startswith(look.name)] if look.prefix else [look.name]
+        found = [self.states[name] for name in names if name in self.states]
+        ended = not look.prefix and any(state.ended for state in found)
+        return m.Versions(look.request, {state.record.name: state.record.version for state in found}, ended)
+
+    # Time
+
+    def _changed(self, key: int) -> None:
+        self._unannounced.add(key)
+        if not self._announcing:
+            self._announcing = True
+            self._host.call_at(self._host.now(), self._announce_changes)
+
+    def _announce_changes(self) -> None:
+        keys, self._unannounced = self._unannounced, set()
+        self._announcing = bool(keys)
+        if keys:
+            self._host.call_at(self._host.now() + _ANNOUNCE_SECONDS, self._announce_changes)
+        for key in sorted(keys & self._by_key.keys()):
+            record = self._by_key[key].record
+            self.log.then(partial(self._announce, m.Announce(key, record.version, len(record.members))))
+            if record.version != m.NO_VERSION:
+                self._unpark(record.name)
+
+    def _begin_stop(self) -> None:
+        if self.stop_deadline is None:
+            self.stop_deadline = self._host.now() + STOP_SECONDS
+            self._welcome(*(client.peer for client in self.clients.values()))
+            for state in self.states.values():
+                state.stopping = True
+
+    def beat(self) -> None:
+        for state in self.states.values():
+            state.beat()
+        self._parked = {
+            name: live
+            for name, opens in self._parked.items()
+            if (live := [o for o in opens if not o[0].peer.gone])
+        }
+        self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
+        if self.stop_deadline is not None:
+            now = self._host.now()
+            roles = {sender.role for client in self.clients.values() for sender in client.senders.values()}
+            if "worker" not in roles:
+                self.stop_deadline = min(self.stop_deadline, now + _LAST_PULL_SECONDS * bool(roles))
+            if now >= self.stop_deadline:
+                self.log.order(m.Order(stop=True))
+                self.log.then(
+                    lambda: self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped)
+                )
+
+
+def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:
+    return {name: f"a frozen tensor with fingerprint {text}" for name, text in fingerprints.items()}
+
+
+def _check_fetch(layout: Layout, fetch: m.Fetch | None) -> None:
+    for index, packed in ((fetch and fetch.rows) or {}).items():
+        if index >= len(layout.tensors) or not layout.tensors[index].shape or len(packed) % INDEX.itemsize:
+            raise ProtocolError("A fetch named rows of no table.")
+        rows = np.frombuffer(packed, INDEX)
+        inside = not len(rows) or (rows[0] >= 0 and rows[-1] < layout.tensors[index].shape[0])
+        if not inside or not (rows[1:] > rows[:-1]).all():
+            raise ProtocolError("A fetch named rows that are out of range or out of order.")

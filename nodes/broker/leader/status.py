@@ -1,0 +1,72 @@
+"""The leader's view of a run, as a Status."""
+
+from ....protocol.messages import NO_VERSION, Report
+from ....protocol.status import ShardStatus, StateStatus, Status, WorkerStatus
+from ....runtime.options import describe
+from .requests import Leader
+from .state import LedState, Sender
+
+
+def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: float, now: float) -> Status:
+    shards = [(address, True, own)]
+    shards += [(f.address or "", f.peer is not None, f.report) for f in leader.log.followers.values()]
+    return Status(
+        uptime=uptime,
+        durable=durable,
+        stopping=leader.stop_deadline is not None,
+        timers=own.timers,
+        shards=[
+            ShardStatus(index, place, up, report.timers, report.bytes_sent, report.bytes_received)
+            for index, (place, up, report) in enumerate(shards)
+        ],
+        states=[
+            _state(leader, state, now)
+            for _, state in sorted(leader.states.items())
+            if state.record.version != NO_VERSION
+        ],
+    )
+
+
+def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
+    workers = [
+        _worker(sender, leader.clients[sender.peer.hello.client].report, now)
+        for sender in state.senders.values()
+        if sender.role == "worker"
+    ]
+    return StateStatus(
+        name=state.record.name,
+        version=state.record.version,
+        weight=state.record.weight,
+        loss=state.losses[-1][1] if state.losses else None,
+        losses=list(state.losses),
+        mode=state.settings.mode,
+        rule=describe(state.settings.rule),
+        codec=describe(state.settings.codec),
+        bytes=state.layout.nbytes,
+        waiting_for=state.schedule.awaited_names(),
+        blocker=state.blocker() if state.record.members else None,
+        workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
+    )
+
+
+def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
+    hello, schedule = sender.peer.hello, sender.state.schedule
+    member = schedule.members.get(sender.id)
+    activity = "waiting" if sender.id in schedule.held else "working"
+    (first, before), (last, after) = sender.recent[0], sender.recent[-1]
+    # The rate falls off once a worker is quiet for longer than it took over its recent pushes.
+    seconds = max(last - first, now - last)
+    return WorkerStatus(
+        name=hello.name,
+        rank=hello.rank,
+        host=hello.host,
+        activity="finished" if member is None else "idle" if member.idle else activity,
+        pushes=sender.pushes,
+        samples=sender.samples,
+        samples_per_second=(after - before) / seconds if seconds else 0.0,
+        waiting_share=report.timers.get("wait", 0.0) / (sum(report.timers.values()) or 1.0),
+        bytes_sent=report.bytes_sent,
+        bytes_received=report.bytes_received,
+        last_heard=now - sender.peer.heard,
+        timers=report.timers,
+    )

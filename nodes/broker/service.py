@@ -1,0 +1,238 @@
+"""The broker as users run it: the pure core on a thread of its own, with sockets and a directory."""
+
+import asyncio
+import logging
+import math
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from ...protocol.errors import Error, UsageError
+from ...protocol.frames import Frame
+from ...protocol.messages import Logged
+from ...protocol.status import Status
+from ...runtime.limits import Limits
+from ...runtime.loop import LoopHost, LoopThread
+from ...runtime.memory import keep_freed_memory
+from ...runtime.net.keys import Keys, normal_address, parse_target, require_text, split_address
+from ...runtime.net.listener import Listener, as_seen_from, is_local, is_wildcard, resolved
+from ...runtime.storage.store import Extent, Spill, Store
+from ...runtime.storage.writer import ThreadedDisk, Writer
+from ...runtime.timers import Timers
+from .core import BrokerConfig, BrokerCore
+from .recovery import recover
+from .shard.executor import Shard
+
+logger = logging.getLogger("syncline")
+
+_MOST_SHARDS = 1024
+
+
+class Broker:
+    """Serves states, inside `async with`. With a `directory`, they survive a crash.
+
+    `bind` is where it listens; port 0 takes a free one. Beyond loopback it needs `key`, the path of a key
+    file that is made if missing, or `insecure`. The first of several shards is told their number, `shards`;
+    each other is told its `leader`, and may `advertise` the address at which workers reach it.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        bind: str = "tcp://127.0.0.1:0",
+        key: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        shards: int = 1,
+        leader: str | None = None,
+        advertise: str | None = None,
+        announce_port: int = 0,
+        limits: Limits | None = None,
+        liveness: float = 15.0,
+    ) -> None:
+        require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
+        if "://" in str(directory):
+            raise UsageError(f"A broker's first argument is its directory. Use bind={directory!r}.")
+        self._directory, self._key, self._announce_port = directory, key, announce_port
+        self._bind = resolved(normal_address(str(bind).strip()))
+        if key and insecure:
+            raise UsageError("Give a key or --insecure, not both.")
+        if not (key or insecure or is_local(self._bind)):
+            raise UsageError(
+                f"Other machines can reach {bind}. Add --key FILE, which is made if it is missing, "
+                "or --insecure to let anyone join."
+            )
+        if not isinstance(shards, int) or not 1 <= shards <= _MOST_SHARDS or (leader and shards > 1):
+            raise UsageError(
+                f"--shards is from 1 to {_MOST_SHARDS}, and only for the leader, which has no --leader."
+            )
+        if not isinstance(liveness, int | float) or not 0.05 <= liveness < math.inf:
+            raise UsageError(f"liveness is a number of seconds from 0.05 up, not {liveness!r}.")
+        self._config: BrokerConfig = BrokerConfig(
+            address=normal_address(advertise) if advertise else "",
+            leader=parse_target(leader).address if leader else None,
+            shards=shards,
+            liveness=float(liveness),
+            limits=limits or Limits(),
+        )
+        self._timers: Timers = Timers(_resting="wait")
+        self._service: _Service | None = None
+
+    @property
+    def address(self) -> str:
+        """Where workers connect."""
+        return self._started().address
+
+    @property
+    def timers(self) -> Timers:
+        return self._timers
+
+    def status(self) -> Status:
+        service = self._started()
+        with suppress(RuntimeError):  # the loop has closed
+            if not service.ended.done():
+                return service.thread.submit(service.core.status).result(timeout=60)
+        return service.core.status()
+
+    async def wait_stopped(self) -> None:
+        """Return when a client has stopped the broker. Raise if it could not go on."""
+        service = self._started()
+        await asyncio.wrap_future(service.ended)
+        service.raise_failure()
+
+    def _started(self) -> "_Service":
+        if self._service is None:
+            raise UsageError(
+                "The broker has not started. Use it as `async with syncline.Broker() as broker`."
+            )
+        return self._service
+
+    async def __aenter__(self) -> Self:
+        if self._service and not self._service.ended.done():
+            raise UsageError("This broker is running already.")
+        keys = Keys.load(self._key, create=True) if self._key else None
+        service = _Service(keys, self._timers)
+        start = partial(service.start, self._directory, self._bind, self._announce_port, self._config)
+        try:
+            await asyncio.wrap_future(service.thread.submit(start))
+        except BaseException:
+            await service.close()
+            raise
+        self._service = service
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        service = self._started()
+        await service.close()
+        if kind is None:
+            service.raise_failure()
+
+
+class _Service(LoopHost):
+    """The host of one broker core, from its start to its last checkpoint."""
+
+    core: BrokerCore
+    address: str
+
+    def __init__(self, keys: Keys | None, timers: Timers) -> None:
+        keep_freed_memory(broker=True)
+        self.thread = LoopThread("syncline-broker")
+        super().__init__(self.thread, keys.credentials if keys else None, self._fail)
+        self._keys, self._timers, self._process = keys, timers, os.getpid()
+        self.ended: Future[None] = self.thread.ended
+        self._failure: Error | None = None
+        self._resources = ExitStack()
+        self._spill, self._spiller = Spill(), Writer(self.post, self._fail)
+        self._serving = self._released = False
+
+    def start(
+        self, directory: str | os.PathLike[str] | None, bind: str, announce_port: int, config: BrokerConfig
+    ) -> None:
+        store = None if directory is None else Store(directory)
+        if store:
+            self._resources.callback(store.close)
+        self._resources.callback(self._spiller.close)
+        blank = Shard(secrets.token_hex(16), self._timers), deque[Logged]()
+        shard, tail = recover(store, self._timers) if store else blank
+        disk = ThreadedDisk(store, self.post, self._fail) if store else None
+        if disk:
+            self._resources.callback(disk.close)
+        port = None if config.leader else announce_port
+        self._listener = Listener(
+            self.thread.context, self._loop, bind, port, self._keys, config.limits.frame_bytes
+        )
+        self._resources.callback(self._listener.close)
+        self.address = bound = self._listener.address
+        if is_wildcard(bound) and config.address:
+            self.address = config.address
+        elif is_wildcard(bound):
+            self.address = f"tcp://0.0.0.0:{split_address(bound)[1]}"
+        place = config.address or (as_seen_from(config.leader, bound) if config.leader else self.address)
+        config = replace(config, address=place, announce=self._listener.announce_address)
+        self.core = BrokerCore(self, config, shard, tail, disk, self._timers)
+        self._resources.callback(self.core.close)
+        self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)
+        self._serving = True
+
+    def reply(self, route: Hashable, frame: Frame) -> None:
+        started = time.perf_counter()
+        if not self._released and not self._listener.reply(route, frame):
+            self.call_at(0, partial(self.core.lost, route))
+        self._timers._charge("send", time.perf_counter() - started)
+
+    def announce(self, frame: Frame) -> None:
+        if not self._released:
+            self._listener.announce(frame)
+
+    def spill(self, record: Frame, done: Callable[[Extent], None]) -> None:
+        self._spiller.add(partial(self._spill.append, record), done)
+
+    def stopped(self, error: Error | None) -> None:
+        if error:
+            return self._fail(error)
+        if not self.timers_run:
+            return
+        self.timers_run = False
+        if self._serving:
+            self._listener.stop_reading()
+            self.core.close()
+        if self._serving and self.core.checkpointer:
+            self.core.checkpointer.take(self._release)
+        else:
+            self._loop.call_soon(self._release)
+
+    def _fail(self, error: Exception) -> None:
+        """Nothing more is written or acknowledged: what is on disk stays the truth."""
+        if self._failure is None:
+            self._failure = error if isinstance(error, Error) else Error(f"The broker failed: {error!r}")
+            if error is not self._failure:
+                logger.error("The broker failed.", exc_info=error)
+        self._release()
+
+    def _release(self) -> None:
+        if not self._released:
+            self._released, self.timers_run = True, False
+            try:
+                self._resources.close()
+            except Error as error:
+                self._failure = self._failure or error
+            finally:
+                self.thread.stop()
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has no such thread
+        with suppress(RuntimeError):  # the loop has closed
+            self.post(self.stopped, None)
+        await asyncio.wrap_future(self.ended)

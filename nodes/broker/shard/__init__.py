@@ -1,0 +1,1 @@
+"""Every shard's data: staging deltas, merging them as the log says, and serving patches."""

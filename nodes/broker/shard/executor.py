@@ -1,0 +1,217 @@
+"""The broker's data side: stages deltas, executes the leader's log, and serves patches."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ....protocol.errors import Error, ProtocolError, StorageError
+from ....protocol.frames import Frame
+from ....protocol.messages import Commit, Create, Drop, Logged, Order, Staged, Upload
+from ....runtime.host import Disk, Host
+from ....runtime.limits import Limits, enforce
+from ....runtime.storage.store import Extent
+from ....runtime.timers import Timers
+from ..ledger import Ledger
+from ..peer import Peer
+from .staging import Part, Source, Staging, check_upload
+from .state import Follower, ServedState
+
+_HEAD_START_BYTES = 256 << 10
+
+_Key = tuple[int, int, int]  # state, sender, seq
+Keep = Callable[[Frame, Callable[[Extent], None]], None]
+
+
+class Shard:
+    """Until `start`, it works inline and writes nothing: that is how a journal is replayed."""
+
+    def __init__(self, store: str, timers: Timers, ledger: Ledger | None = None) -> None:
+        self.store, self._timers = store, timers
+        self.ledger = ledger or Ledger()
+        self.states: dict[int, ServedState] = {}
+        self.peers: dict[int, Peer] = {}  # data links, by client
+        self.merged_elements = 0
+        self.restored_index, self.replayed_bytes = self.ledger.index, 0  # for the first checkpoint's timing
+        self.unwritten_bytes = 0
+        self._stagings: dict[_Key, Staging] = {}
+        self._staged_bytes = self._resident_bytes = 0
+        self._host: Host | None = None
+        self._disk: Disk | None = None
+        self._limits = Limits()
+        for state in self.ledger.states:
+            self._add_state(state)
+
+    def start(
+        self, host: Host, disk: Disk | None, spill: Keep, limits: Limits, report: Callable[[Staged], None]
+    ) -> None:
+        self._host, self._disk, self._spill, self._limits, self._report = host, disk, spill, limits, report
+        for state in self.states.values():
+            state.lane.host = host
+        self.forget_uploads_of(None)
+
+    @property
+    def index(self) -> int | None:
+        return self.ledger.stores.index(self.store) if self.store in self.ledger.stores else None
+
+    def oldest_segment(self, newest: int) -> int:
+        return min([newest, *(staging.segment for staging in self._stagings.values())])
+
+    # Staging
+
+    def replay(self, upload: Upload, extent: Extent) -> None:
+        self.replayed_bytes += extent.size
+        if staging := self._staging_for(upload, extent.segment, None):
+            part = self._add_part(staging, upload, extent.size)
+            part.extent, part.data = extent, None
+
+    def stage(self, peer: Peer, upload: Upload, frame: Frame) -> None:
+        if upload.state not in self.states:
+            raise ProtocolError()  # the upload overtook the log: the worker dials again and resends
+        key = (upload.state, upload.sender, upload.seq)
+        staging = self._staging_for(upload, self._disk.segment if self._disk else 0, peer)
+        if staging is None:
+            known = self._stagings.get(key)
+            if known and upload.part == 0 and (known.complete or known.refusal):
+                self._announce(key)
+            return
+        state = self.states[upload.state]
+        try:
+            enforce(
+                self._limits,
+                "staged_bytes",
+                "The size of uncommitted deltas",
+                self._staged_bytes + len(frame),
+            )
+            check_upload(upload, staging, state.share.tensors, state.share.spans, state.settings)
+            # A part is read back from the end of its record.
+            if bytes(frame[len(frame) - len(upload.data) :][:64]) != bytes(upload.data[:64]):
+                raise ProtocolError("A delta was malformed: data must be a message's last field.")
+        except Error as error:
+            self._release(staging)
+            staging.parts.clear()
+            staging.refusal = (type(error).__name__, str(error))
+            return self._announce(key)
+        self._keep(self._add_part(staging, upload, len(frame)), frame)
+        if staging.complete:
+            if staging.expected > 1:
+                peer.channel.ping()  # ends the worker's "send" phase
+            self._announce(key)
+
+    def _staging_for(self, upload: Upload, segment: int, uploader: Peer | None) -> Staging | None:
+        """Where this part belongs, unless it is a repeat."""
+        record = self.ledger.states.get(upload.state)
+        if record is None or record.settled(upload.sender, upload.seq):
+            return None
+        key = (upload.state, upload.sender, upload.seq)
+        if key not in self._stagings:
+            self._stagings[key] = Staging(upload.parts, upload.replace, segment, uploader)
+        staging = self._stagings[key]
+        return None if upload.part in staging.parts or staging.refusal else staging
+
+    def _add_part(self, staging: Staging, upload: Upload, size: int) -> Part:
+        part = staging.parts[upload.part] = Part(upload, size)
+        self._staged_bytes += size
+        return part
+
+    def _keep(self, part: Part, frame: Frame) -> None:
+        part.resident = self._resident_bytes + part.size <= self._limits.staged_memory_bytes
+        self._resident_bytes += part.size * part.resident
+        self.unwritten_bytes += part.size * (not part.resident)
+        if self._disk:
+            self._disk.append(frame, partial(self._written, part), cached=not part.resident)
+        elif not part.resident:
+            self._spill(frame, partial(self._written, part))
+
+    def _written(self, part: Part, extent: Extent) -> None:
+        part.extent = extent
+        if not part.resident:
+            self.unwritten_bytes -= part.size
+            part.data = None
+
+    def _announce(self, key: _Key) -> None:
+        staging = self._stagings[key]
+        staged = Staged(*key, staging.replace, *(staging.refusal or ()))
+        # The leader's own parts precede its commit record in one journal, so one sync covers both.
+        if self._disk and self.index != 0:
+            self._disk.sync(partial(self._report, staged))
+            return
+        if self._disk and sum(part.size for part in staging.parts.values()) > _HEAD_START_BYTES:
+            self._disk.sync(lambda: None)  # beside the other shards' syncs, and not after them
+        self._report(staged)
+
+    def announce_all(self) -> None:
+        """Tell a leader that may have restarted what waits here."""
+        for key, staging in list(self._stagings.items()):
+            if key in self._stagings and (staging.complete or staging.refusal):
+                self._announce(key)
+
+    def forget_uploads_of(self, peer: Peer | None) -> None:
+        """Drop what a lost connection left half sent. What was announced stays until the log settles it."""
+        for key, staging in list(self._stagings.items()):
+            if staging.uploader is peer and not staging.complete:
+                self._release(self._stagings.pop(key))
+
+    def _release(self, *stagings: Staging) -> None:
+        for staging in stagings:
+            for part in staging.parts.values():
+                self._staged_bytes -= part.size
+                self._resident_bytes -= part.size * part.resident
+
+    # Following the log
+
+    def execute(self, order: Order) -> None:
+        followers: dict[int, list[Follower]] = {}
+        for serve in order.serves:
+            if peer := self.peers.get(serve.client):
+                followers.setdefault(serve.state, []).append((peer.channel, serve.fetch))
+        if order.logged:
+            self._apply(order.logged, followers)
+        for state, own in followers.items():
+            if state in self.states and self.states[state].takes_part:
+                for channel, fetch in own:
+                    self.states[state].serve(channel, fetch)
+
+    def _apply(self, logged: Logged, followers: dict[int, list[Follower]]) -> None:
+        entry = logged.entry
+        if isinstance(entry, Commit):
+            return self._merge(logged, entry, followers.pop(entry.state, []))
+        self.ledger.apply(logged)
+        if isinstance(entry, Drop):
+            if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
+                self._release(staging)
+        elif isinstance(entry, Create):
+            self.states = {key: state for key, state in self.states.items() if key in self.ledger.states}
+            self._release(
+                *(self._stagings.pop(key) for key in list(self._stagings) if key[0] not in self.states)
+            )
+            self._add_state(entry.state)
+
+    def _add_state(self, state: int) -> None:
+        assert self.index is not None, "states are created once every shard has enrolled"
+        record = self.ledger.states[state]
+        self.states[state] = ServedState(
+            state, record, self.ledger.shards, self.index, self._host, self._timers
+        )
+
+    def _merge(self, logged: Logged, commit: Commit, followers: list[Follower]) -> None:
+        state, index = self.states[commit.state], self.index
+        sources: list[Source] = []
+        used = []
+        for delta in commit.deltas:
+            if staging := self._stagings.pop((commit.state, delta.sender, delta.seq), None):
+                used.append(staging)
+            if index in delta.owners:
+                if not (staging and staging.complete):
+                    raise StorageError(
+                        f"Shard {index} lacks a delta of version {commit.version}, so its history is "
+                        "incomplete. Start it on the directory that it last used."
+                    )
+                sources += staging.sources(delta.share)
+        self.ledger.apply(logged)
+        if state.takes_part:
+            self.merged_elements += state.merge(commit, sources, followers)
+        state.lane.then(partial(self._merged, used))
+
+    def _merged(self, used: list[Staging]) -> None:
+        self._release(*used)
+        if self._disk and self._staged_bytes == self._resident_bytes:
+            self._disk.uncache()

@@ -1,0 +1,244 @@
+"""One shard's arrays of one state, and the jobs that merge into them or read them.
+
+Planning is cheap and happens on the core's thread. A job runs later, in the lane, and returns a frame.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from ....protocol import rows
+from ....protocol.frames import (
+    DIGEST_BYTES,
+    NO_DATA,
+    Fill,
+    Frame,
+    batches,
+    digest,
+    elements_in,
+    reserve,
+    split,
+)
+from ....protocol.layout import Array, Kind, Layout, Tensor, chunks
+from ....protocol.messages import Form, Patch, Piece
+from ....runtime.net.buffers import allocate
+from ....runtime.options import Settings
+from .staging import Source
+
+_SORT_PREFIX_BYTES = 64
+
+
+class Job(NamedTuple):
+    step: int | None  # jobs of one step touch different elements
+    work: Callable[[], Frame]
+    elements: int
+
+
+class Plan(NamedTuple):
+    jobs: list[Job]
+    size: int  # bytes of data in the frames that the jobs will return
+
+
+def arrays_for(tensor: Tensor, settings: Settings) -> list[str]:
+    """What a broker keeps for each element of a tensor."""
+    if tensor.kind is not Kind.PARAMETER:
+        return ["values"]
+    remainder = [] if settings.codec.lossless else ["remainder"]
+    return ["values", *remainder, *(f"slot{number}" for number in range(settings.rule.slots))]
+
+
+class Share:
+    def __init__(self, state: int, layout: Layout, shard: int, settings: Settings) -> None:
+        self._state, self._settings = state, settings
+        self.tensors = layout.tensors
+        self.spans = layout.spans.get(shard, {})
+        self.arrays = {
+            index: {
+                name: np.zeros(stop - start, self.tensors[index].master)
+                for name in arrays_for(self.tensors[index], settings)
+            }
+            for index, (start, stop) in self.spans.items()
+        }
+        self.elements = sum(stop - start for start, stop in self.spans.values())
+        self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
+
+    def _chunk(self, piece: Piece) -> list[Array]:
+        origin = self.spans[piece.tensor][0]
+        return [
+            array[piece.start - origin : piece.stop - origin] for array in self.arrays[piece.tensor].values()
+        ]
+
+    def _value_piece(self, index: int, start: int, stop: int) -> Piece:
+        return Piece(index, start, stop, Form.VALUE, (stop - start) * self.tensors[index].master.itemsize)
+
+    def _plan(self, version: int, *steps: tuple[Iterable[Piece], Fill, int]) -> Plan:
+        """Number the frames of one patch. It has at least one, which tells a worker that it is complete."""
+        groups = [
+            (number, batch, fill, passes)
+            for number, (pieces, fill, passes) in enumerate(steps)
+            for batch in batches(pieces)
+        ] or [(0, [], steps[0][1], 0)]
+        jobs = []
+        for part, (number, batch, fill, passes) in enumerate(groups):
+            patch = Patch(self._state, version, part, part == len(groups) - 1, batch, NO_DATA)
+            jobs.append(Job(number, partial(_build, patch, fill), passes * elements_in(batch)))
+        return Plan(jobs, sum(piece.size for _, batch, _, _ in groups for piece in batch))
+
+    # Reading
+
+    def plan_whole(self, version: int) -> Plan:
+        pieces = (
+            self._value_piece(index, *chunk) for index, span in self.spans.items() for chunk in chunks(*span)
+        )
+        return self._plan(version, (pieces, self._read_chunk, 1))
+
+    def _read_chunk(self, piece: Piece, data: Array) -> None:
+        data[:] = self._chunk(piece)[0].view(np.uint8)
+
+    def plan_rows(self, version: int, wanted: dict[int, bytes]) -> Plan:
+        found = [
+            (piece, own)
+            for index, indices in wanted.items()
+            if index in self.spans
+            for piece, own, _ in rows.cut(
+                self.tensors[index], np.frombuffer(indices, rows.INDEX), self.spans[index]
+            )
+        ]
+        indices_of = {id(piece): own for piece, own in found}
+
+        def fill(piece: Piece, data: Array) -> None:
+            self._read_rows(piece, indices_of[id(piece)], data)
+
+        return self._plan(version, ([piece for piece, _ in found], fill, 1))
+
+    def _positions(self, piece: Piece, indices: Array) -> Array:
+        return rows.positions(self.tensors[piece.tensor], piece, indices) - self.spans[piece.tensor][0]
+
+    def _read_rows(self, piece: Piece, indices: Array, data: Array) -> None:
+        out_indices, out_values = rows.unpack(self.tensors[piece.tensor], piece, data)
+        out_indices[:] = indices
+        out_values[:] = self.arrays[piece.tensor]["values"][self._positions(piece, indices)]
+
+    # Merging
+
+    def plan_merge(self, version: int, sources: Iterable[Source], count: int, replace: bool) -> Plan:
+        """Apply `count` deltas, of which `sources` are this shard's pieces, and encode the patch."""
+        by_chunk: dict[tuple[int, int], list[Source]] = {}
+        sparse: list[Source] = []
+        for source in sources:
+            if source.piece.form is Form.ROWS:
+                sparse.append(source)
+            else:
+                by_chunk.setdefault((source.piece.tensor, source.piece.start), []).append(source)
+        source_of = {id(source.piece): source for source in sparse}
+
+        def merge(piece: Piece, data: Array) -> None:
+            self._merge_chunk(piece, by_chunk[piece.tensor, piece.start], count, replace, data)
+
+        def read_back(piece: Piece, data: Array) -> None:
+            indices = source_of[id(piece)].read(piece.rows * rows.INDEX.itemsize).view(rows.INDEX)
+            self._read_rows(piece, indices, data)
+
+        dense = [self._patch_piece(group[0].piece, replace) for _, group in sorted(by_chunk.items())]
+        plan = self._plan(
+            version, (dense, merge, count + 1), ([source.piece for source in sparse], read_back, 1)
+        )
+        if sparse:
+            # Rows are added after the chunks are merged, and before the first of them is read back.
+            at = next(number for number, job in enumerate(plan.jobs) if job.step == 1)
+            elements = 4 * elements_in(source.piece for source in sparse)
+            plan.jobs[at] = Job(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
+        return plan
+
+    def _patch_piece(self, piece: Piece, replace: bool) -> Piece:
+        tensor, codec = self.tensors[piece.tensor], self._settings.codec
+        if replace or codec.lossless or tensor.kind is not Kind.PARAMETER:
+            return self._value_piece(piece.tensor, piece.start, piece.stop)
+        size = codec.patch_codec.size(piece.stop - piece.start, tensor.master) + DIGEST_BYTES
+        return Piece(piece.tensor, piece.start, piece.stop, Form.DELTA, size)
+
+    def _merge_chunk(
+        self, piece: Piece, sources: list[Source], count: int, replace: bool, data: Array
+    ) -> None:
+        values, *memory = self._chunk(piece)
+        kind, codec = self.tensors[piece.tensor].kind, self._settings.codec
+        if replace:
+            values.view(np.uint8)[:] = sources[0].read()
+            for array in memory:
+                array.fill(0)
+        elif kind is Kind.PARAMETER:
+            change, *slots = [values, *memory] if codec.lossless else memory
+            deltas = ((source.read(), source.share) for source in _by_content(sources))
+            self._settings.rule.step(codec, deltas, count, slots, change)
+            if not codec.lossless:
+                codec.patch_codec.emit(change, data[:-DIGEST_BYTES], values)
+                data.data[-DIGEST_BYTES:] = digest(values)
+                return
+        elif kind is Kind.BUFFER:
+            self._average_values(values, _by_content(sources))
+        else:
+            self._merge_exact(values, sources)
+        data[:] = values.view(np.uint8)
+
+    def _average_values(self, values: Array, sources: list[Source]) -> None:
+        old = values.astype(np.float64)
+        # What the shares leave over stays with the old value: in async mode, or where a delta omits it.
+        left = 1 - sum(source.share for source in sources)
+        total = old * (left if left > 1e-12 else 0.0)
+        for source in sources:
+            sent = source.read().view(values.dtype).astype(np.float64)
+            total += source.share * (sent if source.piece.form is Form.VALUE else old + sent)
+        values[:] = total
+
+    def _merge_exact(self, values: Array, sources: list[Source]) -> None:
+        old, summed = values.copy(), self._settings.rule.name == "sum"
+        for number, source in enumerate(sources):
+            sent = source.read().view(values.dtype)
+            if summed:
+                values += sent
+                continue
+            candidate = sent if source.piece.form is Form.VALUE else old + sent
+            # In async mode the old value stands for the other workers.
+            alone = number == 0 and self._settings.mode == "rounds"
+            values[:] = candidate if alone else np.maximum(values, candidate)
+
+    def _add_rows(self, sources: list[Source], then: Callable[[], Frame]) -> Frame:
+        by_tensor = sorted(sources, key=lambda source: source.piece.tensor)
+        for index, group in groupby(by_tensor, lambda source: source.piece.tensor):
+            tensor, places, steps = self.tensors[index], [], []
+            for source in group:
+                indices, sent = rows.unpack(tensor, source.piece, source.read())
+                places.append(self._positions(source.piece, indices))
+                steps.append(sent * tensor.master.type(self._settings.rule.coefficient(source.share)))
+            values = self.arrays[index]["values"]
+            if len(steps) == 1:
+                values[places[0]] += steps[0]
+            else:
+                step = np.concatenate(steps)
+                order = step.argsort()  # by value, for the reason in _by_content
+                np.add.at(values, np.concatenate(places)[order], step[order])
+        return then()
+
+
+def _build(patch: Patch, fill: Fill) -> Frame:
+    frame, data = reserve(patch, allocate)
+    for piece, own in split(patch.pieces, data):
+        fill(piece, own)
+    return frame
+
+
+def _by_content(sources: list[Source]) -> list[Source]:
+    """Float addition depends on order. This order depends on neither arrival, ids nor shards."""
+    if len(sources) == 1:
+        return sources
+    keyed = [((source.share, source.read(_SORT_PREFIX_BYTES).tobytes()), source) for source in sources]
+    keyed.sort(key=itemgetter(0))
+    ordered: list[Source] = []
+    for _, pairs in groupby(keyed, itemgetter(0)):
+        tied = [source for _, source in pairs]
+        ordered += tied if len(tied) == 1 else sorted(tied, key=lambda source: digest(source.read()))
+    return ordered

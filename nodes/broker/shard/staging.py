@@ -1,0 +1,154 @@
+"""Deltas between their first byte and their merge: checked on arrival, and kept encoded."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ....protocol import layout, rows
+from ....protocol.codecs import Codec, Raw
+from ....protocol.errors import ProtocolError, RefusedError
+from ....protocol.frames import joined, split
+from ....protocol.layout import MAX_MAGNITUDE, Array, Kind, Tensor
+from ....protocol.messages import Form, Piece, Upload
+from ....runtime.options import Settings
+from ....runtime.storage.store import Extent
+
+_RAW = Raw()
+
+
+class Part:
+    """One uploaded frame. Its bytes are in memory, on disk, or both."""
+
+    def __init__(self, upload: Upload, frame_bytes: int) -> None:
+        self.pieces = upload.pieces
+        self.size = frame_bytes
+        self.data: Array | None = np.frombuffer(upload.data, np.uint8)
+        self.extent: Extent | None = None  # set before `data` is dropped
+        self.resident = False
+        self._data_at = frame_bytes - len(upload.data)
+
+    def read(self, offset: int, size: int) -> Array:
+        if (data := self.data) is not None:
+            return data[offset : offset + size]
+        assert self.extent
+        return np.frombuffer(self.extent.read(self._data_at + offset, size), np.uint8)
+
+
+class Source(NamedTuple):
+    """One piece of a committed delta."""
+
+    piece: Piece
+    part: Part
+    offset: int
+    share: float
+
+    def read(self, most: int | None = None) -> Array:
+        return self.part.read(self.offset, min(self.piece.size, most or self.piece.size))
+
+
+@dataclass
+class Staging:
+    """This shard's parts of one delta."""
+
+    expected: int
+    replace: bool
+    segment: int  # the journal cannot be trimmed past its first part
+    uploader: Hashable
+    parts: dict[int, Part] = field(default_factory=dict)
+    chunks: set[tuple[int, int]] = field(default_factory=set)
+    refusal: tuple[str, str] | None = None
+
+    @property
+    def complete(self) -> bool:
+        return len(self.parts) == self.expected
+
+    def sources(self, share: float) -> Iterator[Source]:
+        for _, part in sorted(self.parts.items()):
+            offset = 0
+            for piece in part.pieces:
+                yield Source(piece, part, offset, share)
+                offset += piece.size
+
+
+def encoded_size(tensor: Tensor, form: Form, count: int, codec: Codec) -> int:
+    coded = form is Form.DELTA and tensor.kind is Kind.PARAMETER
+    return codec.size(count, tensor.master) if coded else count * tensor.master.itemsize
+
+
+def check_upload(
+    upload: Upload,
+    staging: Staging,
+    tensors: list[Tensor],
+    spans: dict[int, tuple[int, int]],
+    settings: Settings,
+) -> None:
+    """Raise unless merging this part is safe. Nothing is checked again later."""
+    if upload.part >= upload.parts or (upload.parts, upload.replace) != (staging.expected, staging.replace):
+        raise _malformed("its parts disagree")
+    if sum(piece.size for piece in upload.pieces) != len(upload.data):
+        raise _malformed("its pieces do not add up to its data")
+    for piece in upload.pieces:
+        if piece.tensor not in spans or piece.stop <= piece.start:
+            raise _malformed("a piece is empty or belongs to another shard")
+        tensor = tensors[piece.tensor]
+        if piece.form is not Form.ROWS:
+            _check_chunk(tensor, piece, spans[piece.tensor], staging, settings.codec)
+        elif upload.replace or tensor.kind is not Kind.PARAMETER or not settings.rule.linear:
+            raise _malformed("this state takes no rows")
+    if not upload.replace:
+        _check_values(upload, tensors, spans, settings.codec)
+    if upload.replace and len(staging.parts) + 1 == staging.expected:
+        owned = sum(-(-(stop - start) // layout.CHUNK_ELEMENTS) for start, stop in spans.values())
+        if len(staging.chunks) != owned:
+            raise _malformed("it replaces only some chunks")
+
+
+def _check_values(
+    upload: Upload, tensors: list[Tensor], spans: dict[int, tuple[int, int]], codec: Codec
+) -> None:
+    for piece, data in split(joined(upload.pieces) if codec.lossless else upload.pieces, upload.data):
+        tensor = tensors[piece.tensor]
+        if piece.form is Form.ROWS:
+            data = _check_rows(tensor, piece, data, spans[piece.tensor])
+        used = codec if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
+        if (
+            tensor.kind is not Kind.EXACT
+            and not used.peak(data, piece.stop - piece.start, tensor.master) <= MAX_MAGNITUDE
+        ):
+            raise RefusedError(
+                f"The delta for {tensor.name!r} holds NaN, infinity or a magnitude above "
+                f"{MAX_MAGNITUDE:g}, so none of it was applied. Training has probably diverged: "
+                "lower the learning rate, or clip the gradients."
+            )
+
+
+def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: Staging, codec: Codec) -> None:
+    whole = piece.start % layout.CHUNK_ELEMENTS == 0 and piece.start >= span[0]
+    if not whole or piece.stop != min(piece.start + layout.CHUNK_ELEMENTS, span[1]):
+        raise _malformed("a piece is not a chunk of this shard")
+    if (piece.form is Form.VALUE) != staging.replace and (staging.replace or tensor.kind is Kind.PARAMETER):
+        raise _malformed("a piece has the wrong form")
+    if piece.size != encoded_size(tensor, piece.form, piece.stop - piece.start, codec):
+        raise _malformed("a piece has the wrong size")
+    if (piece.tensor, piece.start) in staging.chunks:
+        raise _malformed("it holds a chunk twice")
+    staging.chunks.add((piece.tensor, piece.start))
+
+
+def _check_rows(tensor: Tensor, piece: Piece, data: Array, span: tuple[int, int]) -> Array:
+    """Returns the bytes of the values."""
+    width, index_bytes = tensor.row_size, piece.rows * rows.INDEX.itemsize
+    sized = piece.size == index_bytes + (piece.stop - piece.start) * tensor.master.itemsize
+    if not (sized and tensor.shape and piece.start < width and piece.rows == -(-piece.stop // width)):
+        raise _malformed("a piece of rows has the wrong size")
+    indices = data[:index_bytes].view(rows.INDEX)
+    first, last = int(indices[0]) * width + piece.start, int(indices[-1]) * width + (piece.stop - 1) % width
+    if first < span[0] or last >= span[1] or not (indices[1:] > indices[:-1]).all():
+        raise _malformed("its rows are out of range or out of order")
+    return data[index_bytes:]
+
+
+def _malformed(why: str) -> ProtocolError:
+    return ProtocolError(f"A delta was malformed, so none of it was applied: {why}.")

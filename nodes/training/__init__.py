@@ -1,0 +1,1 @@
+"""What a training loop sees: `join`, its run, and when it syncs."""

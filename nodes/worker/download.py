@@ -1,0 +1,63 @@
+"""A fetch on its way: which patch frames are new, and when all have come."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from ...protocol.messages import NO_VERSION, Begin, Fetch, Patch
+
+
+class Download(ABC):
+    """Remembers how far each shard's stream got, so that asking again repeats no patch."""
+
+    rows: dict[int, bytes] | None = None
+
+    def __init__(self, shards: Iterable[int], version: int = NO_VERSION) -> None:
+        self._held = dict.fromkeys(shards, version)
+        self._part = dict.fromkeys(self._held, 0)  # of the version after the one held
+        self._begun: set[int] = set()
+        self.request: int | None = None  # None until it has been asked for on the present links
+        self.answer: Begin | None = None
+
+    @abstractmethod
+    def _take(self, patch: Patch) -> None: ...
+
+    @property
+    def version(self) -> int:
+        return min(self._held.values())
+
+    @property
+    def complete(self) -> bool:
+        if self.answer is None or len(self._begun) < len(self._held):
+            return False
+        # A shard that has missed an entry answers with an older version, until a ping gives it away.
+        return set(self._held.values()) == {self.answer.version}
+
+    def restart(self) -> None:
+        self.request = self.answer = None
+        self._begun.clear()
+
+    def forget(self) -> None:
+        """Make the next fetch a lossless one."""
+        self._held = dict.fromkeys(self._held, NO_VERSION)
+
+    def fetch(self, request: int, sender: int) -> Fetch:
+        self.request = request
+        return Fetch(request, sender, self.version, self.rows)
+
+    def begin(self, shard: int, begin: Begin) -> None:
+        self.answer = begin
+        self._begun.add(shard)
+        if begin.whole:
+            self._held[shard], self._part[shard] = NO_VERSION, 0
+
+    def accept(self, shard: int, patch: Patch) -> bool:
+        """False if a frame went missing before this one."""
+        assert self.answer
+        held = self._held[shard]
+        expected = (self.answer.version if held == NO_VERSION else held + 1, self._part[shard])
+        if (patch.version, patch.part) == expected:
+            self._held[shard], self._part[shard] = (
+                (patch.version, 0) if patch.last else (held, patch.part + 1)
+            )
+            self._take(patch)
+        return (patch.version, patch.part) <= expected

@@ -1,0 +1,115 @@
+"""One opening of a state, as the links see it: the delta and the fetches in flight, resent as needed."""
+
+from msgspec import structs
+
+from ...protocol import messages as m
+from ...protocol.errors import Error
+from .delta import Delta
+from .download import Download
+from .links import Connection, state_lost
+
+_TINY_BYTES = 8192
+
+
+class Exchange:
+    def __init__(
+        self, connection: Connection, name: str, sender: int, role: m.Role, opened: m.Opened
+    ) -> None:
+        self._connection, self._name, self.sender, self.state = connection, name, sender, opened.state
+        self.role: m.Role = role
+        self.seen = opened.version
+        self.seq = 0
+        self.failure: Error | None = None
+        self.delta: Delta | None = None
+        self._downloads: list[Download] = []
+        connection.parties[sender] = self
+
+    def resumption(self) -> m.Resume:
+        return m.Resume(self.state, self.sender, self.role, self.seen)
+
+    def next_push(self, weight: float) -> m.Push:
+        assert self.delta is None, "one delta is in flight at a time"
+        self.seq += 1
+        return m.Push(self.sender, self.seq, weight, [])
+
+    def fetch(self, download: Download) -> None:
+        download.restart()
+        if download not in self._downloads:
+            self._downloads.append(download)
+        self.flush()
+
+    def abandon(self, download: Download) -> None:
+        if download in self._downloads:
+            self._downloads.remove(download)
+
+    def interrupt(self, shard: int) -> None:
+        if self.delta:
+            self.delta.send_again([shard])
+        for download in self._downloads:
+            download.restart()
+
+    def flush(self) -> None:
+        connection = self._connection
+        if not connection.ready or self.failure:
+            return
+        if delta := self.delta:
+            for shard, frame in delta.unsent():
+                # A tiny delta shares a packet with its push.
+                tiny = shard == 0 and len(frame) <= _TINY_BYTES and shard not in delta.long_uploads
+                (connection.control if tiny else connection.data[shard]).send_frame(frame)
+            if not delta.announced:
+                delta.announced = True
+                if delta.download:
+                    delta.download.restart()
+                    delta.push.fetch = delta.download.fetch(next(connection.ids), self.sender)
+                connection.control.send(delta.push)
+        for download in self._downloads:
+            if download.request is None:
+                connection.control.send(download.fetch(next(connection.ids), self.sender))
+
+    def settle(self, receipt: m.Receipt) -> None:
+        if (delta := self.delta) is None or receipt.seq != delta.push.seq:
+            return
+        if receipt.error == m.EXPIRED:
+            self.seq += 1
+            delta.push = structs.replace(delta.push, seq=self.seq)
+            delta.send_again(None)
+            return self.flush()
+        self.delta, delta.receipt = None, receipt
+        self.seen = max(self.seen, receipt.version)
+        if not receipt.error:
+            delta.committed()
+
+    def begin(self, shard: int, begin: m.Begin) -> bool:
+        delta = self.delta
+        if delta and delta.download and delta.announced and delta.download.request == begin.request:
+            # A push's fetch is served only once the delta is committed.
+            self._downloads.append(delta.download)
+            self.settle(m.Receipt(self.sender, delta.push.seq, begin.version))
+        if download := self._download(begin.request):
+            self.seen = max(self.seen, begin.version)
+            download.begin(shard, begin)
+            self._retire(download)
+        return download is not None
+
+    def accept(self, shard: int, request: int, patch: m.Patch) -> bool:
+        if (download := self._download(request)) is None:
+            return True
+        in_order = download.accept(shard, patch)
+        self._retire(download)
+        return in_order
+
+    def _download(self, request: int) -> Download | None:
+        return next((download for download in self._downloads if download.request == request), None)
+
+    def _retire(self, download: Download) -> None:
+        if download.complete:
+            self._downloads.remove(download)
+
+    def lose(self, why: str) -> None:
+        self.end(state_lost(self._name, why))
+
+    def end(self, failure: Error) -> None:
+        self.failure = self.failure or failure
+        self.delta, self._downloads = None, []
+        self._connection.forget(self.sender)

@@ -1,0 +1,374 @@
+"""A worker's links to the leader and the shards: requests, reconnection, and when to give up."""
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Protocol, TypeVar
+
+from msgspec import structs
+
+from ...protocol import messages as m
+from ...protocol.errors import Error, ProtocolError, StateLostError, UnreachableError, UsageError, error_named
+from ...protocol.frames import encode
+from ...runtime.host import Hangup, Wire, WorkerHost
+from ...runtime.limits import over_limit
+from ...runtime.net.channel import BEATS, Traffic
+from ...runtime.net.keys import beside
+from ...runtime.net.link import Link
+from ...runtime.timers import Timers
+from .calls import Calls, Cancelled, Condition, Steps
+
+logger = logging.getLogger("syncline")
+
+R = TypeVar("R", bound=m.Request)
+
+FIRST_SECONDS = 30.0  # for a broker that may be starting
+OUTAGE_SECONDS = 600.0  # for a broker that may be restarting, or a network that may heal
+GONE_SECONDS = 5.0  # for a broker that had no directory and no longer listens
+_EXPLAIN_SECONDS = 10.0
+_POLL_SECONDS = 1.0  # bounds the delay that a lost announcement causes
+
+
+class Party(Protocol):
+    """One opening of a state."""
+
+    failure: Error | None
+
+    def resumption(self) -> m.Resume: ...
+
+    def interrupt(self, shard: int) -> None:
+        """What was sent to this shard, or by it, may be lost."""
+
+    def flush(self) -> None:
+        """Send what the present links have not carried."""
+
+    def settle(self, receipt: m.Receipt) -> None: ...
+
+    def lose(self, why: str) -> None: ...
+
+    def begin(self, shard: int, begin: m.Begin) -> bool:
+        """Whether this answers one of its fetches."""
+
+    def accept(self, shard: int, request: int, patch: m.Patch) -> bool: ...
+
+
+@dataclass
+class _Asked:
+    frame: bytes
+    explanation: str | None
+    explained: float
+    reply: m.Request | None = None
+
+
+class Connection:
+    def __init__(
+        self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None, timers: Timers
+    ) -> None:
+        self.host, self.address, self._timeout, self.timers = host, address, timeout, timers
+        self._identity = structs.replace(identity, client=host.random_id())
+        self.calls, self.traffic = Calls(timers), Traffic()
+        self.parties: dict[int, Party] = {}  # by sender
+        self.ids = count(1)
+        self.welcome: m.Welcome | None = None
+        self.ready = False  # every link is up
+        self.data: dict[int, Link] = {}
+        # Uploads start just past the shard on this machine, so that hosts start on different links.
+        self.first_shard = identity.rank
+        self._asked: dict[int, _Asked] = {}
+        self._streams: dict[tuple[int, int], tuple[Party, int]] = {}  # (shard, state) -> its fetch
+        self._fatal: Error | None = None
+        self._outage: str | None = None  # set while an outage has lasted too long
+        self._down_since = self._explained = host.now()
+        self._wants_data = self._wants_hints = False
+        self._hint_wire: Wire | None = None
+        self.hints = 0
+        self._reported = (0, 0)
+        self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic)
+        host.call_at(host.now() + (timeout or FIRST_SECONDS), self._judge_outage)
+        self._plan_beat()
+
+    def _hello(self, link: str) -> m.Hello:
+        return structs.replace(self._identity, link=link, attempt=next(self.ids))
+
+    @property
+    def stopping(self) -> bool:
+        return self.welcome is not None and self.welcome.stopping
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopping and not self.control.up
+
+    # Waiting
+
+    def until(self, condition: Condition, party: Party | None = None) -> Steps[None]:
+        """Wait for a condition, unless the call is cancelled or the broker is lost first."""
+        call = self.calls.current
+        if not condition():
+            if self._outage and not call.has_waited:
+                self._outage, self._down_since = None, self.host.now()  # a new call tries anew
+            yield (
+                lambda: (
+                    condition() or call.cancelled or self._fatal or self._outage or (party and party.failure)
+                )
+            )
+            if not condition():
+                self.check(party)
+                raise UnreachableError(self._outage)
+
+    def within(self, seconds: float, condition: Condition, party: Party | None = None) -> Steps[bool]:
+        """As `until`, but False if the time runs out first."""
+        deadline = self.host.now() + seconds
+        if seconds < math.inf:
+            self.host.call_at(deadline + 0.001, self.calls.wake)
+        yield from self.until(lambda: condition() or self.host.now() >= deadline, party)
+        return bool(condition())
+
+    def check(self, party: Party | None = None) -> None:
+        if error := self._fatal or (party.failure if party else None):
+            raise type(error)(str(error))
+        if self.calls.current.cancelled:
+            raise Cancelled
+
+    def connected(self) -> Steps[None]:
+        yield from self.until(lambda: self.control.up)
+
+    def all_shards(self) -> Steps[None]:
+        self.check()
+        if not self._wants_data:
+            self._wants_data, self._down_since = True, self.host.now()
+            self._dial_shards()
+        yield from self.until(lambda: self.ready)
+
+    def request(
+        self,
+        message: m.Request,
+        reply: type[R],
+        party: Party | None = None,
+        explanation: str | None = None,
+        patience: float = math.inf,
+    ) -> Steps[R]:
+        """Ask, again on each new link, until the leader answers."""
+        self.check(party)
+        asked = self._asked[message.request] = _Asked(self.framed(message), explanation, self.host.now())
+        self.control.send_frame(asked.frame)
+        try:
+            yield from self.within(patience, lambda: asked.reply, party)
+        finally:
+            del self._asked[message.request]
+        if asked.reply is None:
+            raise UnreachableError(f"The broker at {self.address} did not answer in {patience:g} s.")
+        if isinstance(asked.reply, m.Done) and asked.reply.error:
+            raise error_named(asked.reply.error, asked.reply.text)
+        if not isinstance(asked.reply, reply):
+            raise ProtocolError(f"The broker answered {type(message).__name__} with the wrong message.")
+        return asked.reply
+
+    def framed(self, message: m.Tagged) -> bytes:
+        """The broker would drop the connection over a frame that is too large, and say nothing."""
+        try:
+            frame = encode(message)
+        except UnicodeError:
+            raise UsageError("A name is not valid Unicode. Use another.") from None
+        if self.welcome and len(frame) + 64 > self.welcome.frame_bytes:
+            raise over_limit(
+                "frame_bytes", self.welcome.frame_bytes, "The request's size in bytes", len(frame)
+            )
+        return frame
+
+    def news(self, hints: int, party: Party | None = None) -> Steps[None]:
+        """Wait until there have been more than `hints` announcements, or for a moment."""
+        if not self._wants_hints:
+            self._wants_hints = True
+            self._subscribe()
+        yield from self.within(_POLL_SECONDS, lambda: self.hints > hints, party)
+
+    def _subscribe(self) -> None:
+        if self._hint_wire:
+            self._hint_wire.close()
+            self._hint_wire = None
+        if self._wants_hints and self.control.up and self.welcome and self.welcome.announce:
+            self._hint_wire = self.host.subscribe(beside(self.address, self.welcome.announce), self._hinted)
+
+    def _hinted(self) -> None:
+        self.hints += 1
+        self.calls.wake()
+
+    # Links
+
+    def link_up(self, link: Link) -> None:
+        assert link.welcome
+        if link is self.control:
+            if self.welcome and self.welcome.cluster != link.welcome.cluster:
+                for party in list(self.parties.values()):
+                    party.lose("The broker was restarted without its directory, or with another")
+            self.welcome = link.welcome
+            self._plan_beat()  # the one that was planned may come too late for this broker's liveness
+            for party in self.parties.values():
+                link.send(party.resumption())
+            for asked in self._asked.values():
+                link.send_frame(asked.frame)
+            self._subscribe()
+        self._dial_shards()
+
+    def link_down(self, link: Link, fatal: Error | None) -> None:
+        if link is self.control:
+            # Data links notice silence much later, so they go with it.
+            for shard in list(self.data):
+                self._drop_shard(shard)
+            if link.down_since > self._down_since and not self._wants_data:
+                self._down_since = link.down_since
+        else:
+            self._interrupt(self._shard_of(link))
+        self._review()
+        if fatal:
+            self.close(fatal)
+        self._judge_outage()
+
+    def link_message(self, link: Link, message: m.Message) -> None:
+        if isinstance(message, m.Patch):
+            shard = self._shard_of(link)
+            stream = self._streams.get((shard, message.state))
+            if stream and not stream[0].accept(shard, stream[1], message):
+                link.reset()
+        elif isinstance(message, m.Begin):
+            shard = self._shard_of(link)
+            self._streams.pop((shard, message.state), None)
+            if (party := self.parties.get(message.sender)) and party.begin(shard, message):
+                self._streams[shard, message.state] = party, message.request
+        elif isinstance(message, m.Receipt):
+            if party := self.parties.get(message.sender):
+                party.settle(message)
+        elif isinstance(message, m.Request):
+            if asked := self._asked.get(message.request):
+                asked.reply = message
+        elif isinstance(message, m.Lost):
+            if party := self.parties.get(message.sender):
+                party.lose(message.text)
+        elif isinstance(message, m.Waiting):
+            logger.warning("%s", "".join(char if char.isprintable() else "?" for char in message.text))
+        elif isinstance(message, m.Welcome) and link is self.control:
+            self.welcome = message
+            self._dial_shards()
+        self.calls.wake()
+
+    def forget(self, sender: int) -> None:
+        party = self.parties.pop(sender, None)
+        self._streams = {key: stream for key, stream in self._streams.items() if stream[0] is not party}
+
+    def _shard_of(self, link: Link) -> int:
+        return next(shard for shard, known in self.data.items() if known is link)
+
+    def _dial_shards(self) -> None:
+        if self._wants_data and self.control.up and self.welcome:
+            for shard, place in enumerate(self.welcome.shards):
+                if place is None:
+                    continue
+                address = beside(self.address, place) if place else self.address
+                if shard in self.data and self.data[shard].address != address:
+                    self._drop_shard(shard)
+                if shard not in self.data:
+                    if self.host.is_here(address):
+                        self.first_shard = shard + 1
+                    self.data[shard] = Link(
+                        self.host, self, address, partial(self._hello, "data"), self.traffic
+                    )
+        self._review()
+        self.calls.wake()
+
+    def _drop_shard(self, shard: int) -> None:
+        self.data.pop(shard).close()
+        self._interrupt(shard)
+
+    def _interrupt(self, shard: int) -> None:
+        for party in self.parties.values():
+            party.interrupt(shard)
+
+    def _missing_shards(self) -> list[int]:
+        shards = len(self.welcome.shards) if self.welcome and self._wants_data else 0
+        return [shard for shard in range(shards) if shard not in self.data or not self.data[shard].up]
+
+    def _whole(self) -> bool:
+        return self.control.up and not self._missing_shards()
+
+    def _review(self) -> None:
+        was_ready, self.ready = self.ready, self._wants_data and self._whole()
+        if self._whole():
+            self._outage = None
+        if was_ready and not self.ready:
+            self._down_since = self.host.now()
+        if self.ready and not was_ready:
+            for party in list(self.parties.values()):
+                party.flush()
+
+    # Time
+
+    def _plan_beat(self) -> None:
+        self._next_beat = self.host.now() + (self.welcome.liveness / BEATS if self.welcome else 1)
+        self.host.call_at(self._next_beat, partial(self._beat, self._next_beat))
+
+    def _beat(self, planned: float) -> None:
+        if self._fatal or planned != self._next_beat:
+            return
+        now = self.host.now()
+        self._plan_beat()
+        for link in [self.control, *self.data.values()]:
+            link.beat()
+        self._judge_outage()
+        if self.parties and self._reported != (self.traffic.sent, self.traffic.received):
+            self.control.send(m.Report(self.timers.seconds, self.traffic.sent, self.traffic.received))
+            self._reported = self.traffic.sent, self.traffic.received
+        for asked in self._asked.values():
+            if asked.explanation and self.control.up and now - asked.explained >= _EXPLAIN_SECONDS:
+                asked.explained = now
+                logger.warning("%s", asked.explanation)
+
+    def _judge_outage(self) -> None:
+        if not self._whole() and not self._fatal:
+            now, (who, allowed, advice) = self.host.now(), self._absentee()
+            waited = now - self._down_since
+            if waited >= allowed - 1e-3:
+                self._outage = f"Cannot reach {who}. Gave up after {waited:.3g} s. {advice}"
+            elif min(waited, now - self._explained) >= _EXPLAIN_SECONDS and not self.calls.idle:
+                self._explained = now
+                logger.warning("Waiting up to %.0f s for %s.", allowed - waited, who)
+        self.calls.wake()
+
+    def _absentee(self) -> tuple[str, float, str]:
+        """Who is missing, for how long that is borne, and what to do then."""
+        link, name, allowed = self.control, "the broker", self._timeout or OUTAGE_SECONDS
+        if self.control.up:
+            shard = self._missing_shards()[0]
+            if shard not in self.data:
+                return f"shard {shard}, which has not joined its leader", allowed, "Start it with --leader."
+            link, name = self.data[shard], f"shard {shard}"
+        who = f"{name} at {link.address}: {link.hangup.value}"
+        if self.welcome is None:
+            return (
+                who,
+                self._timeout or FIRST_SECONDS,
+                "Check the address, and that `syncline broker` runs there.",
+            )
+        if self.stopped:
+            return who, min(allowed, GONE_SECONDS), "It was stopped."
+        if not self.welcome.durable and link.hangup is Hangup.REFUSED:
+            advice = "It had no directory, so its states are lost. Use --dir to survive a restart."
+            return who, min(allowed, GONE_SECONDS), advice
+        return who, allowed, "Check the network, or start it again on the same directory."
+
+    def close(self, error: Error) -> None:
+        """Every call, now or later, raises `error`."""
+        if self._fatal is None:
+            self._fatal, self.ready = error, False
+            for link in [self.control, *self.data.values()]:
+                link.close()
+            self._subscribe()
+            self.calls.wake()
+
+
+def state_lost(name: str, why: str) -> StateLostError:
+    return StateLostError(
+        f"State {name!r} cannot be continued. {why}. Open it again; a broker with --dir keeps states "
+        "across a restart."
+    )

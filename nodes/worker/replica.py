@@ -1,0 +1,138 @@
+"""A worker's copy of a version, kept equal to the broker's by patches; and fetched rows."""
+
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from ...protocol import rows
+from ...protocol.codecs import Codec
+from ...protocol.frames import DIGEST_BYTES, digest, elements_in, joined, split
+from ...protocol.layout import Array, Layout, Tensor
+from ...protocol.messages import NO_VERSION, Form, Patch, Piece
+from ...runtime.lane import Lane
+from .download import Download
+
+
+class Follower(Protocol):
+    """Moves the caller's arrays along with the replica."""
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether patches are plain values that replace the caller's, so that a piece may span chunks."""
+
+    def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
+        """Apply a piece to `held` and to the caller's array. False leaves `held` to the replica."""
+
+
+class Replica(Download):
+    """Its arrays are flat. They may be shared with snapshots, and are then copied before a write."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        codec: Codec,
+        lane: Lane,
+        arrays: list[Array] | None = None,
+        version: int = NO_VERSION,
+    ) -> None:
+        super().__init__(layout.spans, version)
+        self._layout, self._codec, self._lane = layout, codec, lane
+        self.arrays = arrays or [np.zeros(tensor.size, tensor.master) for tensor in layout.tensors]
+        self.weight = 0.0
+        self.damaged = False
+        self._shared: set[int] = set()
+        self._follower: Follower | None = None
+        self._stash: list[tuple[int | None, Patch]] | None = None
+
+    def fork(self) -> "Replica":
+        """Only between downloads."""
+        twin = Replica(self._layout, self._codec, self._lane, list(self.share()), self.version)
+        twin.weight = self.weight
+        twin.share()
+        return twin
+
+    def share(self) -> list[Array]:
+        self._shared = set(range(len(self.arrays)))
+        for array in self.arrays:
+            array.flags.writeable = False
+        return self.arrays
+
+    def pause(self) -> None:
+        """Keep arriving frames aside: the caller's arrays are not ours to write."""
+        self._follower, self._stash = None, self._stash or []
+
+    def resume(self, follower: Follower | None) -> None:
+        stash, self._follower, self._stash = self._stash or [], follower, None
+        for request, patch in stash:
+            self._queue(request, patch)
+
+    def _take(self, patch: Patch) -> None:
+        if self._stash is None:
+            self._queue(self.request, patch)
+        else:
+            self._stash.append((self.request, patch))
+
+    def _queue(self, request: int | None, patch: Patch) -> None:
+        if self._shared:
+            for index in self._shared & {piece.tensor for piece in patch.pieces}:
+                self._shared.remove(index)
+                self._lane.add(None, partial(self._unshare, index), len(self.arrays[index]))
+        # Chunks of one version never overlap, but rows may overlap anything.
+        step = None if patch.pieces and patch.pieces[0].form is Form.ROWS else (request, patch.version)
+        self._lane.add(step, partial(self._apply, patch, self._follower), elements_in(patch.pieces))
+
+    def _unshare(self, index: int) -> None:
+        self.arrays[index] = self.arrays[index].copy()
+
+    @np.errstate(all="ignore")  # the caller's arrays may hold anything
+    def _apply(self, patch: Patch, follower: Follower | None) -> None:
+        pieces = joined(patch.pieces) if follower and follower.overwrites else patch.pieces
+        for piece, data in split(pieces, patch.data):
+            tensor, held = self._layout.tensors[piece.tensor], self.arrays[piece.tensor]
+            if piece.form is not Form.ROWS:
+                held = held[piece.start : piece.stop]
+            body = data[:-DIGEST_BYTES] if piece.form is Form.DELTA else data
+            if not (follower and follower.follow(tensor, piece, body, held)):
+                self._apply_alone(tensor, piece, body, held)
+            if piece.form is Form.DELTA and digest(held) != data[-DIGEST_BYTES:].tobytes():
+                self.damaged = True
+
+    def _apply_alone(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> None:
+        if piece.form is Form.DELTA:
+            self._codec.patch_codec.add(data, held)
+        elif piece.form is Form.VALUE:
+            held.view(np.uint8)[:] = data
+        else:
+            indices, values = rows.unpack(tensor, piece, data)
+            held[rows.positions(tensor, piece, indices)] = values
+
+
+class FetchedRows(Download):
+    def __init__(self, layout: Layout, wanted: dict[Tensor, Array]) -> None:
+        super().__init__(layout.spans)
+        self._tensors = layout.tensors
+        self._order = {
+            tensor.index: np.unique(indices, return_inverse=True) for tensor, indices in wanted.items()
+        }
+        self.rows = {index: distinct.tobytes() for index, (distinct, _) in self._order.items()}
+        self._values = {
+            tensor.index: np.empty((len(self._order[tensor.index][0]), *tensor.shape[1:]), tensor.master)
+            for tensor in wanted
+        }
+
+    def _take(self, patch: Patch) -> None:
+        for piece, data in split(patch.pieces, patch.data):
+            tensor = self._tensors[piece.tensor]
+            indices, values = rows.unpack(tensor, piece, data)
+            first = int(self._order[piece.tensor][0].searchsorted(indices[0])) * tensor.row_size + piece.start
+            self._values[piece.tensor].reshape(-1)[first : first + len(values)] = values
+
+    def arrays(self) -> dict[str, Array]:
+        """In the order, and with the repeats, that were asked for."""
+        return {
+            self._tensors[index].name: self._values[index][order].astype(
+                self._tensors[index].dtype, copy=False
+            )
+            for index, (_, order) in self._order.items()
+        }

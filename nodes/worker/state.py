@@ -1,0 +1,419 @@
+"""The calls on one opened state. They are pure: the client's thread and the simulator both drive them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...protocol import kernels
+from ...protocol import messages as m
+from ...protocol.errors import Error, UnreachableError, UsageError, error_named
+from ...protocol.frames import Fill
+from ...protocol.layout import Array, Layout
+from ...protocol.rows import checked_indices
+from ...runtime.lane import Lane
+from ...runtime.memory import return_freed_memory
+from ...runtime.options import resolve
+from ..snapshot import Snapshot, snapshot_of
+from .calls import Condition, Steps, Turns
+from .delta import Delta
+from .download import Download
+from .inflight import Exchange
+from .links import Connection
+from .push import Pieces, Pushed, Replacement, tensor_named
+from .replica import FetchedRows, Replica
+from .sync import Local, Synced
+
+logger = logging.getLogger("syncline")
+
+
+@dataclass
+class _Travelling:
+    """A sync whose patch has not all reached the caller's arrays."""
+
+    delta: Delta
+    synced: Synced
+
+
+class Handle:
+    def __init__(
+        self, connection: Connection, name: str, sender: int, role: m.Role, opened: m.Opened
+    ) -> None:
+        assert connection.welcome
+        self._connection, self._calls, self.name = connection, connection.calls, name
+        self.exchange = Exchange(connection, name, sender, role, opened)
+        self.settings = resolve(opened.definition.options)
+        self.layout = Layout(opened.definition.tensors, len(connection.welcome.shards))
+        self._aliases, self._opened_at = opened.definition.aliases, opened.version
+        self._lane = Lane(connection.host)
+        self._writers, self._readers = Turns(), Turns()
+        self._local = Local(name, self.layout, self._aliases)
+        self._remainders: dict[int, Array] = {}  # of pushes
+        self._base: Replica | None = None
+        self._travelling: _Travelling | None = None
+        self._base_moving = False
+        self._pulled: Replica | None = None
+        self.loaded = opened.version, opened.weight  # the base's version and weight
+
+    # The base
+
+    def _replica(self, arrays: list[Array] | None = None, version: int = m.NO_VERSION) -> Replica:
+        kernels.prepare(self.layout.elements)
+        return Replica(self.layout, self.settings.codec, self._lane, arrays, version)
+
+    def adopt(self, init: Mapping[str, Array], version: int) -> Steps[None]:
+        """Take values that are known to be `version` as the base."""
+
+        def copy() -> list[Array]:
+            return [np.array(init[t.name], t.master, order="C").reshape(-1) for t in self.layout.tensors]
+
+        arrays = yield from self._calls.compute(self._lane, copy, self.layout.elements)
+        yield from self._set_base(self._replica(arrays, version))
+
+    def download_base(self) -> Steps[None]:
+        yield from self._catch_up(base := self._replica())
+        yield from self._set_base(base)
+
+    def _set_base(self, base: Replica) -> Steps[None]:
+        self._base, self.loaded = base, (base.version, base.weight)
+        if any(tensor.narrow for tensor in self.layout.tensors):
+            yield from self._calls.compute(
+                self._lane, partial(self._local.rebase, list(base.arrays)), self.layout.elements
+            )
+
+    def _require_base(self) -> Steps[Replica]:
+        """A large table is downloaded only for a worker that turns out to need all of it."""
+        if self._base is None:
+            yield from self._catch_up(base := self._replica())
+            if self._base is None and base.version != self._opened_at:
+                raise UsageError(
+                    f"sync has no base: state {self.name!r} was opened without `init` at version "
+                    f"{self._opened_at}, and has moved on. Start from `await state.load_base(arrays)`."
+                )
+            if self._base is None:
+                yield from self._set_base(base)
+        assert self._base
+        return self._base
+
+    # Sending
+
+    def _until(self, condition: Condition) -> Steps[None]:
+        return self._connection.until(condition, self.exchange)
+
+    def _take_turn(self, my_turn: Condition) -> Steps[None]:
+        """Wait for earlier calls, and for the verdict on a delta that one of them left in flight."""
+        self._connection.check(self.exchange)
+        if self.exchange.role == "observer":
+            raise UsageError(f"State {self.name!r} is only observed here. Use client.open() to change it.")
+        yield from self._until(my_turn)
+        if earlier := self.exchange.delta:
+            yield from self._until(lambda: earlier.receipt)
+            if earlier.receipt and earlier.receipt.error not in ("", m.STALE) and not self._travelling:
+                logger.warning("A delta that was no longer awaited was refused: %s", earlier.receipt.text)
+        self._connection.check(self.exchange)
+
+    def _skip(self) -> None:
+        self._connection.control.send(m.Skip(self.exchange.sender))
+
+    def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
+        """Once this returns, the caller's arrays have been read."""
+        plain, first = self.settings.codec.lossless, self._connection.first_shard
+        delta.encode(self.exchange.state, pieces, fill, plain, self._lane, first, self.exchange.flush)
+        self.exchange.delta = delta
+        self.exchange.flush()
+        yield from self._calls.drain(self._lane)
+
+    def _verdict(self, delta: Delta) -> Steps[m.Receipt]:
+        links = self._connection.data
+
+        def delivered() -> bool:
+            return all(shard in links and links[shard].delivered for shard in delta.long_uploads)
+
+        try:
+            if delta.long_uploads:
+                self._calls.enter("send")
+                yield from self._until(lambda: delta.receipt or delivered())
+            self._calls.enter("wait")
+            yield from self._until(lambda: delta.receipt)
+        except UnreachableError as error:
+            raise UnreachableError(
+                f"{error} This client still holds the delta, so do not push it again."
+            ) from None
+        assert delta.receipt
+        return delta.receipt
+
+    def _committed(self, delta: Delta) -> Steps[int]:
+        receipt = yield from self._verdict(delta)
+        if receipt.error:
+            raise error_named(receipt.error, receipt.text)
+        return receipt.version
+
+    def push(self, values: Mapping[str, Any], weight: Any = 1, loss: Any = None) -> Steps[int]:
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            self._calls.enter("encode")
+            try:
+                weight, loss = _numbers(weight, loss)
+                pushed = Pushed(self.name, self.layout, self.settings, self._remainders, values)
+            except UsageError:
+                self._skip()
+                raise
+            kernels.prepare(pushed.elements)
+            delta = Delta(self.exchange.next_push(weight))
+            delta.push.loss, delta.on_commit = loss, pushed.commit
+            yield from self._send(delta, pushed.pieces, pushed.fill)
+            return (yield from self._committed(delta))
+
+    def replace(self, arrays: Mapping[str, Array]) -> Steps[int]:
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            self._calls.enter("encode")
+            replacement = Replacement(self.layout, self.settings, arrays)
+            delta = Delta(self.exchange.next_push(0.0))
+            delta.push.replace = True
+            yield from self._send(delta, replacement.pieces, replacement.fill)
+            return (yield from self._committed(delta))
+
+    # Syncing
+
+    def sync(
+        self,
+        arrays: Mapping[str, Array],
+        weight: Any = 1,
+        loss: Any = None,
+        *,
+        overlap: bool = False,
+        drop_if_stale: bool = False,
+    ) -> Steps[int]:
+        """With `overlap`, returns once the delta is encoded; `land` does the rest."""
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            try:
+                try:
+                    weight, loss = _numbers(weight, loss)
+                    self._local.bind(arrays)
+                    base = yield from self._require_base()
+                except UsageError:
+                    self._skip()
+                    raise
+                if refusal := (yield from self._land()):
+                    logger.warning("A delta that was no longer awaited was refused: %s", refusal)
+                self._connection.check(self.exchange)
+                self._calls.enter("encode")
+                synced = Synced(self.layout, self.settings, self._local, list(base.arrays))
+                delta = Delta(self.exchange.next_push(weight), base)
+                delta.push.loss = loss
+                delta.push.computed_at = base.version if drop_if_stale else m.NO_VERSION
+                if overlap and self.settings.codec.lossless and any(t.narrow for t in self.layout.tensors):
+                    return_freed_memory()  # the last patch's frames
+                    work = synced.fold_into_remainders
+                    delta.on_commit = partial(self._lane.add, None, work, self.layout.elements)
+                base.pause()
+                base.restart()
+                self._travelling, self._base_moving = _Travelling(delta, synced), True
+                yield from self._send(delta, synced.pieces, synced.fill)
+                synced.encoded()
+                if not overlap and (refusal := (yield from self._land())):
+                    raise refusal
+                return self.loaded[0]
+            finally:
+                self._let_go()
+
+    def land(self, arrays: Mapping[str, Array]) -> Steps[None]:
+        with self._writers.queued() as my_turn:
+            yield from self._until(my_turn)
+            self._local.bind(arrays)
+            try:
+                if refusal := (yield from self._land()):
+                    raise refusal
+            finally:
+                self._let_go()
+
+    @property
+    def arrived(self) -> bool:
+        """Whether `land` would not have to wait for the network."""
+        travelling, base = self._travelling, self._base
+        receipt = travelling.delta.receipt if travelling else None
+        return bool(self.exchange.failure or (receipt and (receipt.error or (base and base.complete))))
+
+    def _let_go(self) -> None:
+        self._local.release()
+        if self._travelling:
+            self._travelling.synced.untouched = False
+
+    def _land(self) -> Steps[Error | None]:
+        """Finish the travelling sync, if there is one. Returns its refusal."""
+        if (travelling := self._travelling) is None:
+            return None
+        assert self._base
+        receipt = yield from self._verdict(travelling.delta)
+        if receipt.error == m.STALE:
+            yield from self._load_newest(self._base)
+            logger.warning(
+                "This worker's delta was %s, so it was dropped, and version %d was loaded.",
+                receipt.text,
+                self.loaded[0],
+            )
+        elif not receipt.error:
+            yield from self._receive(self._base, travelling.synced)
+            self.loaded = self._base.version, self._base.weight
+        self._travelling, self._base_moving = None, False
+        return error_named(receipt.error, receipt.text) if receipt.error not in ("", m.STALE) else None
+
+    def _load_newest(self, base: Replica) -> Steps[None]:
+        self._base_moving = True
+        yield from self._catch_up(base)
+        yield from self._load(base)
+        self._base_moving = False
+
+    def _load(self, base: Replica) -> Steps[None]:
+        self._calls.enter("apply")
+        yield from self._calls.compute(
+            self._lane, partial(self._local.load, list(base.arrays)), self.layout.elements
+        )
+        self.loaded = base.version, base.weight
+
+    def load_base(self, arrays: Mapping[str, Array]) -> Steps[int]:
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            self._local.bind(arrays)
+            try:
+                if self._base is None:
+                    yield from self.download_base()
+                yield from self._land()
+                assert self._base
+                yield from self._load(self._base)
+                return self.loaded[0]
+            finally:
+                self._let_go()
+
+    def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
+        """Leave the rounds, wait until `peers` workers have come and gone, and load the last version."""
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            self._local.bind(arrays)
+            try:
+                base = yield from self._require_base()
+                yield from self._land()
+                self._calls.enter("wait")
+                finish = m.Finish(next(self._connection.ids), self.exchange.sender, peers)
+                yield from self._connection.request(finish, m.Done, self.exchange)
+                self.exchange.role = "observer"
+                yield from self._load_newest(base)
+            finally:
+                self._let_go()
+
+    # Receiving
+
+    def _catch_up(self, replica: Replica) -> Steps[None]:
+        replica.resume(None)
+        self.exchange.fetch(replica)
+        try:
+            yield from self._receive(replica, None)
+        finally:
+            self.exchange.abandon(replica)
+
+    def _receive(self, replica: Replica, synced: Synced | None) -> Steps[None]:
+        replica.resume(synced)
+        try:
+            while True:
+                yield from self._arrival(replica)
+                yield from self._calls.drain(self._lane)
+                if not replica.damaged:
+                    break
+                logger.warning(
+                    "This worker's copy of state %r differs from the broker's, so it is fetched again. "
+                    "A library that flushes denormal floats to zero can cause that.",
+                    self.name,
+                )
+                replica.damaged = False
+                replica.forget()
+                self.exchange.fetch(replica)
+        except Exception:
+            replica.pause()
+            yield from self._calls.drain(self._lane)
+            raise
+        assert replica.answer
+        replica.weight = replica.answer.weight
+        replica.resume(None)
+
+    def _arrival(self, download: Download) -> Steps[None]:
+        yield from self._until(lambda: download.answer)
+        self._calls.enter("apply")
+        yield from self._until(lambda: download.complete)
+
+    def pull(self) -> Steps[Snapshot]:
+        with self._readers.queued() as my_turn:
+            self._connection.check(self.exchange)
+            yield from self._until(my_turn)
+            base, replica = self._base, self._pulled
+            if base and not self._base_moving and (replica is None or replica.version < base.version):
+                replica = base.fork()
+            self._pulled = replica = replica or self._replica()
+            yield from self._catch_up(replica)
+            if self._base is None and self.exchange.role == "worker":
+                yield from self._set_base(replica.fork())
+            build = partial(
+                snapshot_of,
+                self.layout,
+                self._aliases,
+                list(replica.share()),
+                replica.version,
+                replica.weight,
+            )
+            casts = sum(tensor.size for tensor in self.layout.tensors if tensor.narrow)
+            return (yield from self._calls.compute(self._lane, build, casts))
+
+    def pull_rows(self, wanted: Mapping[str, Any]) -> Steps[Snapshot]:
+        self._connection.check(self.exchange)
+        if not isinstance(wanted, Mapping):
+            raise UsageError(f"rows is a dict such as {{'w': indices}}, not a {type(wanted).__name__}.")
+        tensors = {tensor_named(self.name, self.layout, name): indices for name, indices in wanted.items()}
+        fetched = FetchedRows(self.layout, {t: checked_indices(t, indices) for t, indices in tensors.items()})
+        self._connection.framed(m.Fetch(0, self.exchange.sender, 0, fetched.rows))
+        self.exchange.fetch(fetched)
+        try:
+            yield from self._arrival(fetched)
+        finally:
+            self.exchange.abandon(fetched)
+        assert fetched.answer
+        return Snapshot(fetched.arrays(), fetched.version, fetched.answer.weight)
+
+    def next_after(self, version: int) -> Steps[Snapshot | None]:
+        """The newest version once it is above `version`, or None when no other will come."""
+        connection = self._connection
+        try:
+            while True:
+                hints = connection.hints
+                look = m.Look(next(connection.ids), self.name)
+                found = yield from connection.request(look, m.Versions, self.exchange)
+                if found.versions.get(self.name, m.NO_VERSION) > version:
+                    return (yield from self.pull())
+                if found.ended:
+                    return None
+                yield from connection.news(hints, self.exchange)
+        except Error as error:
+            if connection.stopped or isinstance(error, UsageError):  # the state or the client was closed
+                return None
+            raise
+
+    # Leaving
+
+    def leave(self) -> m.Close:
+        self.exchange.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
+        self._pulled = None
+        return m.Close(next(self._connection.ids), self.exchange.sender)
+
+
+def _numbers(weight: Any, loss: Any) -> tuple[float, float | None]:
+    try:
+        if isinstance(weight, str | bytes):
+            raise TypeError
+        return float(weight), None if loss is None else float(loss)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(
+            f"weight and loss must each be one number, not {weight!r:.40} and {loss!r:.40}."
+        ) from None

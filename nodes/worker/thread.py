@@ -1,0 +1,206 @@
+"""Runs a worker core on the process's client thread, so that transfers go on while users compute."""
+
+import asyncio
+import logging
+import math
+import os
+import socket
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ...protocol.errors import Error, UsageError
+from ...protocol.messages import PROTOCOL, Hello
+from ...runtime.loop import LoopHost, LoopThread
+from ...runtime.memory import keep_freed_memory
+from ...runtime.net.keys import parse_target, require_text
+from ...runtime.ranks import rank
+from ...runtime.timers import Timers
+from .calls import Call, Steps
+from .core import WorkerCore
+from .links import Connection
+
+logger = logging.getLogger("syncline")
+
+T = TypeVar("T")
+Place = str | os.PathLike[str]
+
+_NOT_CONNECTED = "The client is not connected. Use it inside `async with syncline.connect()`."
+
+
+class _SharedThread:
+    """One thread serves all clients of a process, and ends with the last."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def acquire(self) -> LoopThread:
+        with self._lock:
+            if not self._users:
+                keep_freed_memory()
+                self._thread = LoopThread("syncline-client")
+            self._users += 1
+            return self._thread
+
+    def release(self) -> "Future[None] | None":
+        with self._lock:
+            self._users -= 1
+            return None if self._users else self._thread.stop()
+
+
+_shared = _SharedThread()
+os.register_at_fork(after_in_child=_shared.reset)
+
+
+class Portal:
+    def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
+        require_text(address=address, key=key)
+        address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
+        if not address:
+            raise UsageError(
+                "No broker is named. Pass its address, set SYNCLINE_BROKER, or use `syncline run`."
+            )
+        self._target = parse_target(address, key or os.environ.get("SYNCLINE_KEY", "").strip())
+        self._timeout = _seconds(os.environ.get("SYNCLINE_TIMEOUT") or None if timeout is None else timeout)
+        machine, run = socket.gethostname()[:100], os.environ.get("SYNCLINE_RUN", "")[:100]
+        self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
+        self.timers = Timers()
+        self._thread: LoopThread | None = None
+        self._core: WorkerCore | None = None
+        self._lock = threading.Lock()
+        self._finished: Future[None] = Future()
+
+    @property
+    def core(self) -> WorkerCore:
+        if self._core is None:
+            raise UsageError(_NOT_CONNECTED)
+        return self._core
+
+    def start(self) -> "Future[None]":
+        """Once this has been called, `close` must be."""
+        if self._thread or self._finished.running() or self._finished.done():
+            raise UsageError("This client has been used. Call syncline.connect() again for a new one.")
+        self._thread = _shared.acquire()
+        self._hello.pid = os.getpid()
+        self._host = LoopHost(self._thread, self._target.credentials, self._fail)
+        return self._thread.submit(self._connect)
+
+    def _connect(self) -> None:
+        self._core = WorkerCore(
+            Connection(self._host, self._target.address, self._hello, self._timeout, self.timers)
+        )
+
+        connection = self.core.connection
+        self._host.shards = lambda: len(connection.welcome.shards) if connection.welcome else 1
+
+    def _fail(self, error: Exception) -> None:
+        """A job that raised never ends, so its call cannot be left to end by itself."""
+        if not isinstance(error, Error):
+            logger.error("The client failed.", exc_info=error)
+            error = Error(f"The client failed: {error!r}")
+        self.core.connection.close(error)
+        self.core.connection.calls.abort(error)
+
+    def _submit(self, call: Call) -> None:
+        with self._lock:
+            if self._thread is None:
+                raise UsageError(_NOT_CONNECTED)
+            if os.getpid() != self._hello.pid:
+                raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
+            self._host.post(self.core.connection.calls.start, call)
+
+    def _cancel(self, call: Call) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so the call has ended
+            self._host.post(self.core.connection.calls.cancel, call)
+
+    async def call(self, steps: Steps[T], timed: bool = True) -> T:
+        """A cancelled call returns only once no thread uses the caller's arrays."""
+        loop = asyncio.get_running_loop()
+        outcome: list[tuple[T, Exception | None]] = []
+        ended = loop.create_future()
+
+        def deliver(result: T, error: Exception | None) -> None:
+            outcome.append((result, error))
+            if not ended.done():
+                ended.set_result(None)
+
+        def done(result: T, error: Exception | None) -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(deliver, result, error)
+
+        self._submit(call := Call(steps, done, timed))
+        try:
+            await ended
+        except asyncio.CancelledError:
+            self._cancel(call)
+            while not outcome:
+                ended = loop.create_future()
+                with suppress(asyncio.CancelledError):
+                    await ended
+            self._discard(outcome[0][0])
+            raise
+        return _unwrap(*outcome.pop())
+
+    def block(self, steps: Steps[T]) -> T:
+        outcome: list[tuple[T, Exception | None]] = []
+        ended = threading.Event()
+
+        def done(result: T, error: Exception | None) -> None:
+            outcome.append((result, error))
+            ended.set()
+
+        self._submit(call := Call(steps, done))
+        try:
+            ended.wait()
+        except BaseException:
+            self._cancel(call)
+            ended.wait()
+            raise
+        return _unwrap(*outcome.pop())
+
+    def _discard(self, result: Any) -> None:
+        """An open that succeeded just as it was cancelled must not hold up rounds."""
+        with suppress(RuntimeError):
+            self._host.post(self.core.discard, result)
+
+    def close(self) -> "Future[None]":
+        with self._lock:
+            thread, self._thread = self._thread, None
+        if thread and os.getpid() == self._hello.pid:  # a forked child has no such thread
+            self._finished.set_running_or_notify_cancel()
+            thread.loop.call_soon_threadsafe(self._leave)
+        elif not self._finished.running() and not self._finished.done():
+            self._finished.set_result(None)
+        return self._finished
+
+    def _leave(self) -> None:
+        if self._core:
+            self.core.connection.calls.start(Call(self.core.close(), self._release))
+        else:
+            self._release()
+
+    def _release(self, *_: object) -> None:
+        self._host.timers_run = False
+        if ended := _shared.release():
+            ended.add_done_callback(lambda _: self._finished.set_result(None))
+        else:
+            self._finished.set_result(None)
+
+
+def _unwrap(result: T, error: Exception | None) -> T:
+    if error:
+        raise error
+    return result
+
+
+def _seconds(timeout: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if timeout is None or 0 < float(timeout) <= math.inf:
+            return None if timeout is None else min(float(timeout), 1e9)
+    raise UsageError(
+        f"The timeout (or SYNCLINE_TIMEOUT) is a number of seconds above 0, not {timeout!r:.40}."
+    )

@@ -1,0 +1,86 @@
+"""Compiles the numba kernels for one dtype, and gives them the calls of the numpy form."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+
+from ..scratch import Array, scratch
+from . import fused, vectors
+from .plain import BLOCK, SPARSE_BLOCK, TERMS, sorting_network, sparse_fields
+
+
+def compile_kernels(dtype: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Each kernel with its name, as it becomes ready."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")
+    for name, signature in _signatures(dtype).items():
+        yield name, _adapted(name, _compile(getattr(fused, name), dtype, signature), dtype)
+
+
+def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
+    """One for each kernel, loose enough that read-only and unaligned arrays need no other."""
+
+    def array(of: str, writes: bool = False, dimensions: int = 1) -> Any:
+        element = numba.from_dtype(np.dtype(of))
+        return numba.types.Array(element, dimensions, "C", readonly=not writes, aligned=False)
+
+    whole, real, several = numba.int64, numba.float64, numba.types.UniTuple
+    source, target, data, data_out = array(dtype), array(dtype, True), array("u1"), array("u1", True)
+    indices = array("u2", True)
+    return {
+        "encode": (whole, source, source, data_out),
+        "decode": (whole, data, target, real),
+        "add": (whole, data, target, real),
+        "add_sum": (whole, several(data, TERMS), several(real, TERMS), whole, target, real),
+        "emit": (whole, target, data_out, target),
+        "follow": (whole, data, whole, data, target, target),
+        "largest": (source,),
+        "nesterov": (source, target, target, real, real),
+        "select": (source, whole, array("f4", True), indices, array("i1", True), target, indices),
+        "scatter": (array("f4"), array("u2"), array("i1"), whole, target),
+        "adam": (source, target, target, target, real, real, real, real),
+        "add_middle": (array(dtype, dimensions=2), whole, target, array("i4", dimensions=2), target),
+    }
+
+
+def _compile(kernel: Callable[..., Any], dtype: str, signature: tuple[Any, ...]) -> Any:
+    # numba names cache files after the function, and notices edits to the function's own file only. With
+    # one signature to a file, processes that compile at the same time cannot mix their entries up either.
+    source = Path(vectors.__file__).read_bytes()
+    named = FunctionType(kernel.__code__, kernel.__globals__)
+    named.__qualname__ += f"_{dtype}_{zlib.crc32(source):08x}"
+    try:
+        return numba.njit(signature, nogil=True, cache=True, **fused.OPTIONS)(named)
+    except Exception:
+        # The cache is damaged, full, or has nowhere to go. Any other fault comes up again here.
+        return numba.njit(signature, nogil=True, **fused.OPTIONS)(named)
+
+
+def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., Any]:
+    """Supply the views and work arrays that some loops cannot make for themselves."""
+    nothing = np.empty(0, dtype)
+
+    def encode(kind: int, values: Array, minus: Array | None, data: Array) -> None:
+        loop(kind, values, nothing if minus is None else minus, data)
+
+    def add_sum(kind: int, terms: list[tuple[Array, float]], out: Array, lr: float) -> None:
+        datas, factors = zip(*terms, *[terms[0]] * (TERMS - len(terms)), strict=True)
+        loop(kind, datas, factors, len(terms), out, lr)
+
+    def select(values: Array, keep: int, data: Array) -> None:
+        work = scratch("kept", SPARSE_BLOCK, dtype), scratch("places", SPARSE_BLOCK, np.uint16)
+        loop(values, keep, *sparse_fields(data, len(values)), *work)
+
+    def scatter(data: Array, keep: int, out: Array) -> None:
+        loop(*sparse_fields(data, len(out)), keep, out)
+
+    def add_middle(table: Array, drop: int, change: Array) -> None:
+        loop(table, drop, change, sorting_network(len(table)), scratch("columns", len(table) * BLOCK, dtype))
+
+    adapters: list[Callable[..., None]] = [encode, add_sum, select, scatter, add_middle]
+    return next((adapter for adapter in adapters if adapter.__name__ == name), loop)

@@ -1,0 +1,108 @@
+"""The dialling end of a connection, which comes back by itself."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ...protocol.errors import AuthenticationError, Error, ProtocolError, error_named
+from ...protocol.frames import Frame, decode
+from ...protocol.messages import Bye, Hello, Message, Ping, Welcome
+from ..host import Hangup, Host, Wire
+from .channel import Channel, Traffic
+
+_DENIALS = 3  # a broker that dies in mid-handshake looks like one denial
+
+
+class LinkOwner(Protocol):
+    def link_up(self, link: "Link") -> None: ...
+
+    def link_down(self, link: "Link", fatal: Error | None) -> None: ...
+
+    def link_message(self, link: "Link", message: Message) -> None: ...
+
+
+class Link:
+    def __init__(
+        self, host: Host, owner: LinkOwner, address: str, hello: Callable[[], Hello], traffic: Traffic
+    ) -> None:
+        self._host, self._owner, self._hello, self._traffic = host, owner, hello, traffic
+        self.address = address
+        self.up = False
+        self.welcome: Welcome | None = None
+        self.down_since = host.now()
+        self.hangup = Hangup.SILENT
+        self._wire: Wire | None = None
+        self._channel: Channel | None = None
+        self._failures = self._denials = 0
+        self._closed = False
+        self._dial()
+
+    @property
+    def delivered(self) -> bool:
+        return self._channel is not None and self._channel.delivered
+
+    def send(self, message: Message) -> None:
+        """Dropped while the link is down: the owner sends what still matters when it comes up."""
+        if self.up and self._channel:
+            self._channel.send(message)
+
+    def send_frame(self, frame: Frame) -> None:
+        if self.up and self._channel:
+            self._channel.send_frame(frame)
+
+    def beat(self) -> None:
+        if self._channel and not self._channel.beat():
+            self.reset(Hangup.SILENT)
+
+    def close(self) -> None:
+        self.send(Bye())
+        self._closed = True
+        self._hang_up()
+
+    def reset(self, hangup: Hangup = Hangup.CLOSED, fatal: Error | None = None) -> None:
+        if self._wire is None:
+            return
+        if self.up:
+            self.down_since = self._host.now()
+        self._hang_up()
+        self.hangup = hangup
+        self._denials = self._denials + 1 if hangup is Hangup.DENIED else 0
+        if self._denials >= _DENIALS:
+            fatal = AuthenticationError(
+                f"The broker at {self.address} refused authentication: the key is wrong or missing, or it "
+                "expects none. Use the invite that `syncline invite` prints for this broker."
+            )
+        if fatal is None:
+            self._host.call_at(self._host.now() + min(0.02 * 2 ** min(self._failures, 5), 0.4), self._dial)
+            self._failures += 1
+        self._owner.link_down(self, fatal)
+
+    def _hang_up(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire = self._channel = None
+        self.up = False
+
+    def _dial(self) -> None:
+        if self._closed:
+            return
+        hello = self._hello()
+        self._wire = self._host.dial(self.address, self._receive, self.reset)
+        self._channel = Channel(self._wire.send, self._traffic, bulk=hello.link == "data")
+        self._channel.send(hello)
+        self._channel.ping()
+
+    def _receive(self, frame: Frame) -> None:
+        assert self._channel, "a closed wire delivers nothing"
+        try:
+            message = decode(frame)
+        except ProtocolError as error:
+            return self.reset(fatal=ProtocolError(f"{self.address} is not a syncline broker. {error}"))
+        if isinstance(message, Bye):
+            self.reset(fatal=error_named(message.error, message.text) if message.error else None)
+        elif not self._channel.heard(message, len(frame)):
+            self.reset()
+        elif isinstance(message, Welcome) and not self.up:
+            self.up, self.welcome, self._failures, self._denials = True, message, 0, 0
+            self._owner.link_up(self)
+        elif self.up and not isinstance(message, Ping):
+            self._owner.link_message(self, message)

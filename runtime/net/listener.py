@@ -1,0 +1,196 @@
+"""A broker's sockets: ROUTER for requests and data, PUB for hints, and the gate that admits keys."""
+
+import asyncio
+import errno
+import hmac
+import ipaddress
+import os
+import socket as plain
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+import zmq
+from zmq.utils import z85
+
+from ...protocol.errors import UsageError
+from ...protocol.frames import Frame
+from .buffers import sendable
+from .keys import Keys, public_key, split_address
+from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket, next_event
+from .tcp import Tuner, accept_unpaced
+
+_SNDMORE = int(zmq.SNDMORE) | DONTWAIT
+_QUEUED_REPLIES = 100_000  # far more than a peer's credit admits
+_CURVE_BYTES = 64
+_REMEMBERED_ROUTES = 50_000
+
+
+def resolved(address: str) -> str:
+    """ZeroMQ binds to numbers and interfaces, but not to host names."""
+    if address.startswith(("ipc://", "tcp://*:", "tcp://[")):
+        return address
+    host, port = split_address(address)
+    try:
+        return f"tcp://{plain.gethostbyname(host)}:{port}"
+    except (OSError, UnicodeError):
+        raise UsageError(
+            f"Cannot listen on {address}: there is no host {host!r}. Use an IP address."
+        ) from None
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach a resolved address."""
+    with suppress(ValueError):
+        return address.startswith("ipc://") or ipaddress.ip_address(split_address(address)[0]).is_loopback
+    return False
+
+
+def is_wildcard(address: str) -> bool:
+    return address.startswith("tcp://") and split_address(address)[0] in ("*", "0.0.0.0", "::")
+
+
+def as_seen_from(peer: str, address: str) -> str:
+    """A wildcard address with the host that leads to `peer`; `*` if the peer is on this machine."""
+    if not is_wildcard(address):
+        return address
+    host = "*"
+    if peer.startswith("tcp://"):
+        family = plain.AF_INET6 if "[" in peer else plain.AF_INET
+        with suppress(OSError), plain.socket(family, plain.SOCK_DGRAM) as probe:
+            probe.connect(split_address(peer))  # picks a route, and sends nothing
+            if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
+                host = f"[{own}]" if ":" in own else own
+    return f"tcp://{host}:{split_address(address)[1]}"
+
+
+class Listener:
+    def __init__(
+        self,
+        context: Context,
+        loop: asyncio.AbstractEventLoop,
+        address: str,
+        announce_port: int | None,
+        keys: Keys | None,
+        frame_bytes: int,
+    ) -> None:
+        self._context, self._loop, self._keys = context, loop, keys
+        self._readers: list[Reader] = []
+        self._sockets: list[zmq.Socket[bytes]] = []
+        self._files: list[str] = []
+        self._reader: Reader | None = None
+        self.announce_address = ""
+        try:
+            if keys:
+                self._admitted = z85.decode(public_key(keys.worker_secret).encode())
+                self._gate = make_socket(context, zmq.REP, "", -1)
+                self._sockets.append(self._gate)
+                self._gate.bind("inproc://zeromq.zap.01")
+                self._readers.append(Reader(loop, self._gate, self._judge))
+            self._router = self._server(zmq.ROUTER, address, frame_bytes + _CURVE_BYTES * bool(keys))
+            self._router.router_mandatory, self._router.sndhwm, self._router.backlog = (
+                1,
+                _QUEUED_REPLIES,
+                4096,
+            )
+            with self._router.get_monitor_socket(zmq.EVENT_LISTENING) as events:
+                self.address = self._bind(self._router, address)
+                accept_unpaced(next_event(events)[1])
+                self._router.disable_monitor()
+            if announce_port is not None:
+                self._publisher = self._server(zmq.PUB, address, 4096)
+                if address.startswith("ipc://"):
+                    self.announce_address = self._bind(self._publisher, address + ".pub")
+                else:
+                    bound = self._bind(self._publisher, f"{address.rpartition(':')[0]}:{announce_port}")
+                    self.announce_address = f"tcp://*:{split_address(bound)[1]}"
+        except BaseException:
+            self.close()
+            raise
+
+    def _server(self, kind: int, address: str, frame_bytes: int) -> zmq.Socket[bytes]:
+        self._sockets.append(socket := make_socket(self._context, kind, address, frame_bytes))
+        if self._keys:
+            # Without both of these, CURVE would admit anyone who knows the public key.
+            socket.zap_domain = b"syncline"
+            socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+            socket.curve_server, socket.curve_secretkey = True, self._keys.broker_secret.encode()
+        return socket
+
+    def _bind(self, socket: zmq.Socket[bytes], address: str) -> str:
+        path = address.removeprefix("ipc://") if address.startswith("ipc://") else None
+        try:
+            if path and _is_taken(path):  # ZeroMQ would replace the file without a word
+                raise zmq.ZMQError(errno.EADDRINUSE)
+            socket.bind(address)
+        except zmq.ZMQError as error:
+            if error.errno == errno.EADDRINUSE:
+                cause = "it is already in use. Stop what listens there, or choose another port with --bind."
+            else:
+                cause = f"{error.strerror}. Give --bind an address of this machine."
+            raise UsageError(f"Cannot listen on {address}: {cause}") from None
+        if path and not path.startswith("@"):
+            self._files.append(path)
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _judge(self) -> None:
+        request = self._gate.recv_multipart()
+        known = (
+            len(request) == 7 and request[5] == b"CURVE" and hmac.compare_digest(request[6], self._admitted)
+        )
+        self._gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
+
+    def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[], int]) -> None:
+        tuners: dict[bytes, Tuner] = {}
+
+        def read() -> None:
+            route, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, copy=False)
+            whole = not frame.more
+            while frame.more:
+                frame = router.recv(DONTWAIT, copy=False)
+            if (tuner := tuners.get(route)) is None:
+                if len(tuners) > _REMEMBERED_ROUTES:
+                    tuners.clear()  # most have closed, and the others are measured again
+                tuner = tuners[route] = Tuner(dialled=False)
+            tuner.heard(frame, shards())
+            on_frame(route, frame.buffer if whole else b"")
+
+        router = self._router
+        self._reader = Reader(self._loop, router, read)
+        self._readers.append(self._reader)
+
+    def reply(self, route: Hashable, frame: Frame) -> bool:
+        """False if that connection has closed, or is hopelessly behind."""
+        assert isinstance(route, bytes)
+        try:
+            self._router.send(route, _SNDMORE)
+            self._router.send(sendable(frame), DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        finally:
+            if self._reader:
+                self._reader.look_again()
+        return True
+
+    def announce(self, frame: Frame) -> None:
+        self._publisher.send(frame, DONTWAIT)
+
+    def stop_reading(self) -> None:
+        for reader in self._readers:
+            reader.stop()
+
+    def close(self) -> None:
+        self.stop_reading()
+        for socket in self._sockets:
+            socket.close(LINGER_MS)
+        for path in self._files:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def _is_taken(path: str) -> bool:
+    if os.path.isfile(path):
+        return True
+    with suppress(OSError), plain.socket(plain.AF_UNIX) as probe:
+        probe.connect(path)
+        return True
+    return False

@@ -1,0 +1,263 @@
+"""A broker's directory: a lock, a manifest, journal segments and a checkpoint. See docs/storage.md."""
+
+import fcntl
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from ...protocol.errors import StorageError
+from .checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
+from .journal import Extent, Segment, Spill
+
+__all__ = ["Checkpoint", "Extent", "Spill", "Store"]
+
+FORMAT = 1
+_MANIFEST = "store.json"
+_CHECKPOINT = "checkpoint.safetensors"
+_LOCK = "lock"
+_SEGMENT = re.compile(r"journal-([0-9]{10})")
+_MAX_MANIFEST_BYTES = 1 << 16
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class _Manifest(_Format):
+    """Says which files must exist. It is written after them, so it may lag behind but never runs ahead."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    segment: Annotated[int, msgspec.Meta(ge=1, lt=10**10)]
+    checkpoint: bool
+
+
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+def _drop_inherited_locks() -> None:
+    # A lock lives while any copy of its descriptor does, and a data loader's child may outlive the broker.
+    for store in _stores:
+        store._lock = None
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+class Store:
+    """Use in this order: load(), records() to its end, then the writing methods."""
+
+    def __init__(self, directory: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.directory = Path(directory).absolute()
+        self.segment = 0
+        self._lock: File | None = None
+        self._open: Segment | None = None
+        self._first: int | None = None  # the oldest kept segment; the checkpoint knows it
+        self._failure: str | None = None
+        self._amending = threading.Lock()
+        with explained("open", self.directory):
+            if not self._is_made():
+                self._claim(create)
+            self._take_lock()
+            try:
+                self._manifest = self._read_manifest() if self._is_made() else self._make()
+            except BaseException:
+                self.close()
+                raise
+        self.id: str = self._manifest.id
+
+    def load(self) -> Checkpoint | None:
+        path = self.directory / _CHECKPOINT
+        with explained("read", path):
+            if not path.exists():
+                if self._manifest.checkpoint:
+                    raise self._missing(path)
+                self._first = 1
+                return None
+            checkpoint, labels = read_checkpoint(path)
+        if labels.get("store") != self.id:
+            raise damaged(path, "it belongs to another store")
+        if not re.fullmatch("[1-9][0-9]{0,9}", labels.get("keep_from", "")):
+            raise damaged(path, "it does not say where the journal starts")
+        self._first = int(labels["keep_from"])
+        return checkpoint
+
+    def records(self) -> Iterator[tuple[Extent, bytes]]:
+        """Every kept record, oldest first. Nothing on disk changes until all of them have been checked."""
+        if self._first is None:
+            self.load()
+        first = self._first or 1
+        with explained("read", self.directory):
+            last = max(first, self._manifest.segment, *self._segment_numbers())
+            segment = self._open_segment(first)
+            for number in range(first + 1, last + 1):
+                following = self._open_segment(number)
+                yield from segment.read(following.previous_size)
+                segment = following
+            yield from segment.read(None)
+        with self._writing("recover"):
+            segment.mend()
+            flush_directory(self.directory)  # the last process may have died between a rename and its sync
+            self._amend(segment=last, checkpoint=(self.directory / _CHECKPOINT).exists())
+            for path in self.directory.glob("*" + UNFINISHED):
+                path.unlink()
+            self._trim(first)
+        self._open, self.segment = segment, last
+
+    def append(self, record: bytes | memoryview, cached: bool = False) -> Extent:
+        """Ask for `cached` if the record will be read back soon."""
+        with self._writing("append to the journal in"):
+            return self._newest().append(record, cached)
+
+    def sync(self) -> None:
+        with self._writing("sync the journal in"):
+            self._newest().sync()
+
+    def uncache(self) -> None:
+        with self._writing("sync the journal in"):
+            self._newest().uncache()
+
+    def rotate(self) -> None:
+        with self._writing("start a journal segment in"):
+            old, number = self._newest(), self.segment + 1
+            old.finish()
+            self._open = Segment.create(self._segment_path(number), self.id, number, old.size)
+            self._amend(segment=number)
+            self.segment = number
+
+    def save(self, checkpoint: Checkpoint, keep_from: int) -> None:
+        """Replace the checkpoint, then delete the segments below `keep_from`. May run beside the others."""
+        with self._writing("write a checkpoint in"):
+            first = min(max(keep_from, self._first or 1), self._newest().number)
+            labels = {"store": self.id, "keep_from": str(first)}
+            write_checkpoint(self.directory / _CHECKPOINT, checkpoint, labels)
+            self._first = first
+            self._amend(checkpoint=True)
+            self._trim(first)
+
+    def close(self) -> None:
+        try:
+            if self._open and self._lock and not self._failure:
+                with self._writing("sync the journal in"):
+                    self._open.finish()
+        finally:
+            if self._lock:
+                # Closing is not enough while a child is between fork and exec.
+                fcntl.flock(self._lock.descriptor, fcntl.LOCK_UN)
+            self._lock = self._open = None
+
+    @contextmanager
+    def _writing(self, action: str) -> Iterator[None]:
+        # A second fsync can succeed although the first one's pages are gone, so one failure is final.
+        if self._failure:
+            raise StorageError(self._failure)
+        if not self._lock:
+            raise StorageError(f"Cannot {action} {self.directory}: the store is closed.")
+        try:
+            with explained(action, self.directory):
+                yield
+        except StorageError as error:
+            self._failure = str(error)
+            raise
+
+    def _newest(self) -> Segment:
+        if self._open is None:
+            raise StorageError(f"The journal in {self.directory} must be read to its end before any write.")
+        return self._open
+
+    def _is_made(self) -> bool:
+        return (self.directory / _MANIFEST).exists()
+
+    def _claim(self, create: bool) -> None:
+        """Make the directory, or check that it holds no more than an interrupted first start leaves."""
+        first = self._segment_path(1)
+        harmless = {_LOCK, "lost+found", _MANIFEST + UNFINISHED, first.name + UNFINISHED}
+        if first.exists() and Segment.is_empty(first):
+            harmless.add(first.name)
+        names = sorted(set(os.listdir(self.directory)) - harmless) if self.directory.exists() else []
+        if _MANIFEST in names:
+            return  # another broker has just made it; the lock decides
+        if any(name == _CHECKPOINT or _SEGMENT.fullmatch(name) for name in names):
+            raise self._missing(self.directory / _MANIFEST)
+        if not create:
+            raise StorageError(f"{self.directory} is not a broker's directory: it has no {_MANIFEST}.")
+        if names:
+            raise StorageError(
+                f"{self.directory} is not a broker's directory, and is not empty (it has {names[0]!r}). "
+                "Name a new or empty directory."
+            )
+        made = [path for path in (self.directory, *self.directory.parents) if not path.exists()]
+        self.directory.mkdir(0o700, parents=True, exist_ok=True)
+        for path in made:
+            flush_directory(path.parent)
+
+    def _take_lock(self) -> None:
+        path = self.directory / _LOCK
+        _stores.add(self)
+        self._lock = File(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), path)
+        try:
+            fcntl.flock(self._lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock = None
+            raise StorageError(
+                f"{self.directory} is in use by another broker. Stop that one, or name another directory."
+            ) from None
+
+    def _make(self) -> _Manifest:
+        manifest = _Manifest(FORMAT, os.urandom(16).hex(), segment=1, checkpoint=False)
+        Segment.create(self._segment_path(1), manifest.id, 1, previous_size=0)
+        self._write_manifest(manifest)
+        return manifest
+
+    def _read_manifest(self) -> _Manifest:
+        path = self.directory / _MANIFEST
+        with path.open("rb") as file:
+            text = file.read(_MAX_MANIFEST_BYTES).removeprefix(b"\xef\xbb\xbf")
+        try:
+            found = msgspec.json.decode(text, type=_Format).format
+            if found == FORMAT:
+                return msgspec.json.decode(text, type=_Manifest)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise damaged(path, "it cannot be parsed") from None
+        raise StorageError(
+            f"{self.directory} has storage format {found}, but this syncline reads format {FORMAT}. "
+            "Upgrade syncline, or name another directory."
+        )
+
+    def _write_manifest(self, manifest: _Manifest) -> None:
+        write_atomically(self.directory / _MANIFEST, [msgspec.json.encode(manifest) + b"\n"])
+
+    def _amend(self, **fields: int) -> None:
+        with self._amending:
+            manifest = msgspec.structs.replace(self._manifest, **fields)
+            if manifest != self._manifest:
+                self._write_manifest(manifest)
+                self._manifest = manifest
+
+    def _segment_path(self, number: int) -> Path:
+        return self.directory / f"journal-{number:010}"
+
+    def _segment_numbers(self) -> list[int]:
+        return [int(match[1]) for name in os.listdir(self.directory) if (match := _SEGMENT.fullmatch(name))]
+
+    def _open_segment(self, number: int) -> Segment:
+        path = self._segment_path(number)
+        if not path.exists():
+            raise self._missing(path)
+        return Segment(path, self.id, number)
+
+    def _trim(self, first: int) -> None:
+        for number in self._segment_numbers():
+            if number < first:
+                self._segment_path(number).unlink()
+
+    @staticmethod
+    def _missing(path: Path) -> StorageError:
+        return StorageError(f"{path} is missing. Nothing was changed. {RESTORE}")

@@ -1,0 +1,87 @@
+"""The PyTorch examples in short form, as real processes, on real data and a real pretrained model."""
+
+import re
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from support import ROOT
+from support.joining import serving
+from support.needs import need, need_fashion_mnist
+
+EXAMPLES = ROOT / "examples"
+SHORT = ("--batch", 1, "--length", 32, "--held-out", 8, "--every", 2)
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@contextmanager
+def two_workers(hub, script, *arguments):
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(hub.start(EXAMPLES / script, *arguments, rank=rank, workers=2))
+            for rank in range(2)
+        ]
+
+
+def number_after(label, text):
+    return float(re.search(rf"{label} ([\d.e-]+\d)", text)[1])
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError:
+        need(False, "distilbert/distilgpt2 from Hugging Face")
+
+
+def test_the_cnn_learns_and_the_evaluator_keeps_its_best_version(tmp_path):
+    need_fashion_mnist()
+    best = tmp_path / "best.safetensors"
+    with serving() as hub, hub.start(EXAMPLES / "evaluator.py", "-o", best) as evaluator:
+        evaluator.read_until("waiting")
+        with two_workers(hub, "cnn.py", "--samples", 10_240, "--every", 10) as workers:
+            first, _ = [worker.output() for worker in workers]
+        report = evaluator.output()
+    assert number_after("test accuracy", first) > 0.75
+
+    scores = dict(re.findall(r"version (\d+): validation accuracy (\S+)", report))
+    assert list(scores)[-1] == "4"
+    with safe_open(best, "np") as kept:
+        assert scores[kept.metadata()["version"]] == max(scores.values())
+        assert kept.get_tensor("0.1.num_batches_tracked") == 10 * int(kept.metadata()["version"])
+
+
+def test_lora_is_stopped_and_resumed_on_its_schedule(tmp_path, pretrained):
+    directory = tmp_path / "run"
+    with serving(directory) as hub, two_workers(hub, "lora.py", *SHORT, "--tokens", 10**9) as workers:
+        workers[0].read_until("version 2:")
+        hub.stop()
+        assert not any("held-out" in worker.output() for worker in workers)
+
+    with serving(directory) as hub:
+        stopped = hub.pull()
+        assert sum(array.size for array in stopped.values()) == 147_456
+        budget = int(stopped.weight) * 2
+        arguments = (*SHORT, "--tokens", budget, "--save", tmp_path / "adapter")
+        with hub.start(EXAMPLES / "lora.py", *arguments) as worker:
+            output = worker.output()
+        final = hub.pull()
+    assert f"starting at version {stopped.version}, {stopped.weight:.0f} tokens" in output
+    assert number_after("rate", output) == 1e-3  # half of the budget is spent, so half of the peak
+    assert budget <= final.weight < budget + 64
+    assert number_after("held-out loss", output) < number_after("without the adapter", output) - 0.02
+    with safe_open(tmp_path / "adapter" / "adapter_model.safetensors", "np") as adapter:
+        name = "base_model.model.transformer.h.0.attn.c_attn.lora_B"
+        assert np.array_equal(adapter.get_tensor(f"{name}.weight"), final[f"{name}.default.weight"])
+
+
+def test_a_trainer_callback_shares_one_token_budget(pretrained):
+    with serving() as hub, two_workers(hub, "lora_trainer.py", *SHORT, "--tokens", 640) as workers:
+        first, _ = [worker.output() for worker in workers]
+        final = hub.pull()
+    assert (final.version, final.weight) == (5, 640)
+    assert number_after("held-out loss", first) < number_after("without the adapter", first) - 0.02

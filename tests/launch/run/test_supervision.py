@@ -1,0 +1,107 @@
+"""What is restarted, and how a run ends, on a hand-set clock."""
+
+from syncline.launch.agent.messages import Death
+from syncline.launch.run.supervision import Ending, Process, Supervision
+
+DONE, KILLED = Death(0), Death(-9)
+
+
+def supervise(workers=2, restarts=2):
+    broker = Process("broker", False, restarts)
+    ranks = [Process(f"rank {rank}", True, restarts) for rank in range(workers)]
+    return Supervision([broker, *ranks]), broker, *ranks
+
+
+def test_a_run_finishes_with_its_last_worker():
+    run, _, a, b = supervise()
+    assert not run.died(a, DONE, now=1)
+    assert run.ending(now=1) is None
+    run.died(b, DONE, now=2)
+    assert run.ending(now=2) == Ending(0, "Finished.")
+
+
+def test_a_killed_process_is_restarted_until_its_budget_is_spent():
+    for victim in (1, 2):
+        run, process = (parts := supervise())[0], parts[victim]
+        assert [run.died(process, KILLED, now) for now in (1, 2, 3)] == [True, True, False]
+        assert run.ending(now=3).code == 137
+        assert (
+            f"{process.label} was killed by SIGKILL. It had used up its restarts (2)" in run.ending(3).reason
+        )
+
+
+def test_a_script_that_fails_again_at_once_is_not_tried_a_third_time():
+    run, _, a, _ = supervise(restarts=5)
+    assert run.died(a, Death(3, "KeyError: 'x'"), now=1)
+    run.started(a, now=1)
+    assert not run.died(a, Death(1, "something else"), now=2)
+    assert run.ending(now=2).code == 3
+    assert "rank 0 exited with code 3 (KeyError: 'x')" in run.ending(now=2).reason
+
+
+def test_different_errors_hours_apart_only_use_the_budget():
+    run, _, a, _ = supervise(restarts=5)
+    for hour in (1, 2, 3):
+        assert run.died(a, Death(1, f"error {hour}"), now=3600 * hour)
+        run.started(a, now=3600 * hour)
+
+
+def test_the_first_failure_is_the_cause_even_if_another_gives_up_first():
+    run, _, a, b = supervise()
+    run.died(b, Death(7, "the cause"), now=1)
+    run.died(a, Death(1, "an effect"), now=2)
+    run.died(a, Death(1, "an effect"), now=3)
+    assert run.ending(now=3).code == 7
+    assert run.ending(now=3).reason.startswith("The run failed: rank 1 exited with code 7 (the cause). Then")
+
+
+def test_losing_one_host_does_not_end_the_run():
+    for restarts in (0, 2):
+        run, _, a, b = supervise(restarts=restarts)
+        assert run.lost(a, now=0) == bool(restarts)
+        assert run.ending(now=10_000) is None
+        run.died(b, DONE, now=10_000)
+        assert run.ending(now=10_000) == Ending(0, "Finished without rank 0.")
+
+
+def test_a_run_waits_ten_minutes_for_a_shard_or_its_last_worker():
+    for victim in (1, 2):
+        run, process = (parts := supervise(workers=1))[0], parts[victim]
+        run.lost(process, now=0)
+        assert run.ending(now=599) is None
+        assert run.ending(now=600) == Ending(1, f"Gave up on {process.label} after 10 minutes.")
+
+
+def test_a_worker_that_dies_for_want_of_a_shard_spends_no_restart():
+    run, broker, a, _ = supervise()
+    run.lost(broker, now=0)
+    assert all(run.died(a, Death(1, "unreachable"), now) for now in range(10))
+    assert (a.restarts, run.ending(now=10)) == (0, None)
+
+
+def test_after_a_stop_nothing_is_restarted_and_lingering_workers_get_a_minute():
+    run, broker, a, _ = supervise()
+    run.stopped(now=0)
+    assert not run.died(broker, DONE, now=1)
+    assert not run.died(a, DONE, now=1)
+    assert run.ending(now=59) is None
+    assert run.ending(now=60).code == 0
+
+
+def test_after_a_stop_missing_the_broker_is_no_failure_but_another_error_is():
+    for words, code in [
+        ("syncline.protocol.errors.UnreachableError: no broker", 0),
+        ("OSError: disk full", 1),
+    ]:
+        run, _, a = supervise(workers=1)
+        run.stopped(now=0)
+        assert not run.died(a, Death(1, words), now=30)
+        assert run.ending(now=30).code == code
+
+
+def test_a_broker_that_fails_its_last_checkpoint_fails_the_run():
+    run, broker, a = supervise(workers=1)
+    run.died(a, DONE, now=1)
+    run.dismiss_brokers()
+    assert not run.died(broker, Death(1, "the disk is full"), now=2)
+    assert run.ending(now=2) == Ending(1, "While stopping, broker exited with code 1 (the disk is full).")

@@ -1,0 +1,85 @@
+import io
+import math
+
+import pytest
+from rich.console import Console
+from support.statuses import HOSTILE, status_of, worker_status
+
+from syncline.launch.status_view import loss_curve, render
+from syncline.launch.terminal import show_bytes, show_duration
+
+
+def shown(status, width=200, **options):
+    console = Console(file=io.StringIO(), width=width, color_system=None)
+    console.print(render(status, console, **options))
+    return console.file.getvalue()
+
+
+def squeezed(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_view_gives_each_state_worker_and_shard_its_figures():
+    status = status_of([worker_status(0)], blocker="waiting up to 9 s for rank 0 on box")
+    lines = squeezed(shown(status, width=80, timers=True))
+    assert {
+        "broker up 2 min 5 s durable",
+        "tcp://10.0.0.2:7700 1 DOWN 30 B 40 B",
+        "shard 1 - - - - 5.0 100% -",
+        "model version 42 loss 0.3125 5,376 samples rounds, diloco, q4 992 kB",
+        "rank 0 on box working 1,234 25% 1.5 MB 1 MB 0.5 s ago",
+        "rank 0 on box 3.0 75% - - 1.0 25% - -",
+        "waiting up to 9 s for rank 0 on box",
+    } <= set(lines)
+
+
+def test_a_narrow_terminal_loses_columns_and_keeps_a_worker_on_one_line():
+    lines = squeezed(shown(status_of([worker_status(0)]), width=50, timers=True))
+    assert {"rank 0 on box working 1,234 25%", "rank 0 on box 3.0 75% - - 1.0 25%"} <= set(lines)
+
+
+def test_names_cannot_move_the_cursor_forge_a_line_or_act_as_markup():
+    text = shown(status_of([worker_status(0, HOSTILE)], name=HOSTILE, blocker=HOSTILE), timers=True)
+    assert text.replace("\n", "").isprintable()
+    assert text.count(r'\x1b[2J[bold]"a\b"\n\x9b\u202e:smile:') == 4
+
+
+def test_a_live_view_of_a_crowd_starts_with_those_awaited():
+    status = status_of([worker_status(rank) for rank in range(1000)], waiting_for=["rank 900 on box"])
+    live = shown(status, live=True)
+    assert live.index("rank 900 ") < live.index("rank 0 ") < live.index("and 984 more workers")
+    assert "rank 999 " in shown(status)
+
+
+def test_the_curve_falls_with_the_loss():
+    assert loss_curve([(7, 6.0), (8, 5.0), (9, math.nan), (10, 2.0), (11, 1.0)], columns=12, blocks=" #") == [
+        "         6 ###",
+        "           ######",
+        "      loss ######",
+        "           ######",
+        "           #########",
+        "         1 ############",
+        "           version 7 11",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("losses", "lines"),
+    [([], 0), ([1.0], 0), ([0.0, 0.0], 7), ([-1e308, 1e308, math.inf], 0), ([-3, 1e30], 7)],
+)
+def test_odd_losses_do_not_break_the_curve(losses, lines):
+    assert len(loss_curve(list(enumerate(losses)), columns=20)) == lines
+
+
+def test_figures_round_into_the_next_unit():
+    assert [show_bytes(count) for count in (0, 999, 999_500, 2.5e15)] == [
+        "0 B",
+        "999 B",
+        "1 MB",
+        "2,500.0 TB",
+    ]
+    assert [show_duration(seconds) for seconds in (59.9, 59.99, 3599.9)] == [
+        "59.9 s",
+        "1 min 0 s",
+        "1 h 0 min",
+    ]

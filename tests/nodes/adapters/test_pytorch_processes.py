@@ -1,0 +1,71 @@
+"""`join` beside PyTorch's own processes: DataLoader workers and DDP replicas."""
+
+import sys
+import textwrap
+
+import pytest
+from support.joining import serving
+
+LOADERS = """
+    import torch, syncline
+    from torch.utils.data import DataLoader, TensorDataset
+
+    if __name__ == "__main__":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        model = torch.nn.Linear(1, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.2)
+        data = TensorDataset(torch.linspace(-1, 1, 80)[:, None])
+        with syncline.join(model, every=3) as run:
+            for method in ("fork", "spawn", "fork"):
+                for (x,) in DataLoader(data, 8, True, num_workers=1, multiprocessing_context=method):
+                    loss = (model(x.to(device)) - 3).square().mean()
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+                    run.step(len(x), loss)
+"""
+
+REPLICAS = """
+    import sys, time, torch, syncline
+
+    rank = syncline.rank()
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    for name, every, overlap in [("steps", 5, False), ("time", "20ms", False), ("overlap", "20ms", True)]:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with syncline.join(model, name=name, every=every, overlap=overlap) as run:
+            synced = []
+            while run.samples < 100:
+                optimizer.zero_grad()
+                (model(torch.zeros(1)) - 2 * rank).square().sum().backward()
+                optimizer.step()
+                time.sleep(0.003 * rank)  # so that the replicas' clocks disagree about when a sync is due
+                synced.append(run.step())
+        print(synced, run.samples, model.module.bias.item())
+    torch.distributed.destroy_process_group()
+"""
+
+
+def test_dataloader_workers_under_fork_and_spawn_leave_the_run_alone(tmp_path):
+    path = tmp_path / "loaders.py"
+    path.write_text(textwrap.dedent(LOADERS))
+    with serving() as hub, hub.start(path) as script:
+        script.output()
+        final = hub.pull()
+    assert (final.version, final.weight) == (10, 240)
+    assert final["bias"][0] == pytest.approx(3, abs=0.01)
+
+
+def test_ddp_replicas_sync_at_the_same_steps_and_drop_the_wrappers_prefix(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    argv = ("-c", textwrap.dedent(REPLICAS), tmp_path / "rendezvous")
+    with (
+        serving() as hub,
+        hub.start(*argv, rank=0, workers=2) as first,
+        hub.start(*argv, rank=1, workers=2) as second,
+    ):
+        assert first.output() == second.output()
+        for name in ("steps", "time", "overlap"):
+            final = hub.pull(name)
+            assert sorted(final) == ["bias", "weight"]
+            assert final["bias"][0] == pytest.approx(1, abs=0.01)

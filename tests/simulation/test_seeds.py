@@ -1,0 +1,143 @@
+"""The cores under seeded faults; and planted bugs, to show that the simulator would notice."""
+
+import logging
+import re
+from collections import Counter
+
+import pytest
+
+from simulation.attendance import ENDLESS_GRACE
+from simulation.disk import Disk
+from simulation.run import EXPECTED, simulate
+from syncline.nodes.broker.leader.log import Log
+from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
+from syncline.nodes.broker.leader.state import LedState
+from syncline.nodes.broker.ledger import StateRecord
+from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.worker.download import Download
+from syncline.nodes.worker.inflight import Exchange
+from syncline.nodes.worker.push import Pushed
+from syncline.nodes.worker.sync import Synced
+from syncline.protocol.messages import EXPIRED
+
+SEEDS = 300
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "syncline")
+
+
+@pytest.mark.timeout(600)
+def test_the_promises_hold_and_the_healed_cluster_goes_on_and_every_fault_fires():
+    fired = sum((simulate(seed)[0] for seed in range(SEEDS)), Counter())
+    assert [kind for kind in EXPECTED if not fired[kind]] == []
+
+
+def test_a_seed_replays_the_same_run():
+    assert [simulate(seed) for seed in range(6)] == [simulate(seed) for seed in range(6)]
+
+
+def wrapped(plant, owner, name, wrapper):
+    original = getattr(owner, name)
+    plant(owner, name, lambda *arguments: wrapper(original, *arguments))
+
+
+def receipts_are_forgotten(plant):
+    plant(StateRecord, "settled", lambda record, sender, seq: False)
+
+
+def commits_are_shown_before_they_are_synced(plant):
+    plant(Log, "then", lambda log, callback, sync=False: callback())
+
+
+def shards_vouch_for_deltas_before_they_are_synced(plant):
+    def announce(original, shard, key):
+        disk, shard._disk = shard._disk, None
+        original(shard, key)
+        shard._disk = disk
+
+    wrapped(plant, Shard, "_announce", announce)
+
+
+def checkpoints_lose_the_momentum(plant):
+    def save(original, disk, checkpoint, *others):
+        for name, array in checkpoint.arrays.items():
+            array *= not name.endswith("slot0")
+        original(disk, checkpoint, *others)
+
+    wrapped(plant, Disk, "save", save)
+
+
+def checkpoints_trim_deltas_that_still_wait(plant):
+    plant(Shard, "oldest_segment", lambda shard, newest: newest)
+
+
+def nothing_is_resent(plant):
+    plant(Exchange, "interrupt", lambda exchange, shard: None)
+
+
+def a_download_ends_with_its_first_shard(plant):
+    plant(
+        Download,
+        "complete",
+        property(lambda self: self.answer and self.answer.version in self._held.values()),
+    )
+    plant(Exchange, "_retire", lambda exchange, download: None)
+
+
+def push_forgets_its_remainder(plant):
+    plant(Pushed, "commit", lambda pushed: None)
+
+
+def sync_keeps_what_it_sent(plant):
+    wrapped(plant, Synced, "encoded", lambda original, synced: (original(synced), synced._sent.clear()))
+
+
+def rounds_wait_for_nobody(plant):
+    plant(Rounds, "deadline", lambda rounds: 0.0 if rounds.held else float("inf"))
+
+
+def staleness_is_ignored(plant):
+    plant(
+        Asynchronous, "due", lambda self, now: [{sender: self._release(sender)} for sender in list(self.held)]
+    )
+
+
+def abandoned_deltas_are_kept(plant):
+    def refuse(original, state, sender, error, text):
+        if error != EXPIRED:
+            original(state, sender, error, text)
+
+    wrapped(plant, LedState, "_refuse", refuse)
+
+
+# Each bug, the complaint that it must cause, and the kind of run that finds it soonest.
+BUGS = {
+    receipts_are_forgotten: ("committed twice", {"fault": "cut"}),
+    commits_are_shown_before_they_are_synced: ("lost part of the log", {"fault": "leader crash"}),
+    shards_vouch_for_deltas_before_they_are_synced: ("lacks a delta", {"fault": "shard crash", "shards": 2}),
+    checkpoints_lose_the_momentum: ("not what its deltas add up", {"mode": "rounds", "rule": "diloco"}),
+    checkpoints_trim_deltas_that_still_wait: ("lacks a delta", {"fault": "leader crash"}),
+    nothing_is_resent: ("no progress after healing", {"fault": "cut"}),
+    a_download_ends_with_its_first_shard: ("two contents|never committed", {"shards": 2}),
+    push_forgets_its_remainder: ("not what was pushed", {"codec": "q4"}),
+    sync_keeps_what_it_sent: ("what is still unsent", {"codec": "q4"}),
+    rounds_wait_for_nobody: ("without a live worker", {"mode": "rounds", "grace": ENDLESS_GRACE}),
+    staleness_is_ignored: ("further ahead", {"mode": "async", "staleness": 0, "grace": ENDLESS_GRACE}),
+    abandoned_deltas_are_kept: ("still keeps deltas", {"fault": "worker crash"}),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.__name__)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    complaint, focus = BUGS[bug]
+    bug(monkeypatch.setattr)
+    # A bug may break several promises, and which comes first depends on the seed.
+    for seed in range(SEEDS):
+        try:
+            simulate(seed, focus=focus)
+        except Exception as error:
+            if re.search(complaint, str(error)):
+                return
+    pytest.fail(f"No seed complained of {complaint!r}.")

@@ -1,0 +1,19 @@
+"""Test machines with an ssh server each, and commands on them."""
+
+import subprocess
+
+from ssh_hosts import HOME, SshHosts
+
+from support.needs import need_program, need_root
+
+
+def machines(directory, *names):
+    need_root()
+    need_program("ip", "iproute2")
+    need_program("sshd", "openssh-server")
+    return SshHosts(directory, names)
+
+
+def on(machine, *argv, directory=HOME):
+    command = machine.command(argv, directory)
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
