@@ -1,6 +1,6 @@
 """What the launcher and its agent on a host say to each other: lines of JSON on the agent's stdin and stdout.
 
-Both ends have the same version of syncline. Only `Hello.version` is ever read by another.
+Both ends have the same version of syncline. Only `AgentHello.version` is ever read by another.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ LEASE_SECONDS = 60.0
 PYTHON = b"python"
 
 
-class Piece(Struct):
+class FilePiece(Struct):
     """Part of a file."""
 
     path: bytes
@@ -28,7 +28,7 @@ class Piece(Struct):
     last: bool
 
 
-class Door(Struct, frozen=True):
+class Probe(Struct, frozen=True):
     """A port that answers with a token, and the names by which its host might be reached."""
 
     port: int
@@ -36,78 +36,78 @@ class Door(Struct, frozen=True):
     names: tuple[str, ...]
 
 
-class Order(Struct, tag=True):
+class AgentOrder(Struct, tag=True):
     pass
 
 
-class Ping(Order):
+class RenewLease(AgentOrder):
     pass
 
 
-class Replace(Order):
+class Replace(AgentOrder):
     """End the agent that had this scratch directory, and wait until its processes are gone."""
 
     scratch: str
 
 
-class Enter(Order):
+class Enter(AgentOrder):
     """Work in the first of these directories that exists. Answers its absolute path."""
 
     directories: list[bytes]
     create: bool
 
 
-class Locate(Order):
+class Locate(AgentOrder):
     """Answers the argv that runs a user's command here."""
 
     command: list[bytes]
 
 
-class Listen(Order):
-    """Answers a `Door`."""
+class Listen(AgentOrder):
+    """Answers a `Probe`."""
 
     port: int
     strict: bool  # whether no other port will do
     loopback: bool
 
 
-class Unlisten(Order):
+class Unlisten(AgentOrder):
     pass
 
 
-class Knock(Order):
+class TryProbes(AgentOrder):
     """Answers, for each door, the IP addresses at which it opened."""
 
-    doors: list[Door]
+    doors: list[Probe]
 
 
-class Greet(Order):
+class Greet(AgentOrder):
     """Answers the ranks that a running broker has."""
 
     invite: str
 
 
-class Put(Order):
+class Put(AgentOrder):
     directory: bytes
-    pieces: list[Piece]
+    pieces: list[FilePiece]
     durable: bool = False
 
 
-class Get(Order):
+class Get(AgentOrder):
     """Answers the next pieces of a stopped broker's directory, and none after the last."""
 
     directory: bytes
 
 
-class Exists(Order):
+class Exists(AgentOrder):
     directory: bytes
 
 
-class Remove(Order):
+class Remove(AgentOrder):
     directory: bytes
 
 
-class Start(Order):
+class Start(AgentOrder):
     """Answers a `Death`, when the process has ended."""
 
     name: str
@@ -116,7 +116,7 @@ class Start(Order):
     neighbours: int = 1  # processes that share the cores, this one included
 
 
-class Terminate(Order):
+class Terminate(AgentOrder):
     name: str
 
 
@@ -126,17 +126,17 @@ class Death(Struct, frozen=True):
 
 
 AnyOrder = (
-    Ping | Replace | Enter | Locate | Listen | Unlisten | Knock | Greet
+    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Greet
     | Put | Get | Exists | Remove | Start | Terminate
 )  # fmt: skip
 
 
-class Call(Struct):
+class AgentCall(Struct):
     id: int
     order: AnyOrder
 
 
-class Hello(Struct, tag=True):
+class AgentHello(Struct, tag="Hello"):
     version: str
     python: str = ""
     hostname: str = ""
@@ -157,7 +157,7 @@ class Output(Struct, tag=True):
     lines: list[bytes]
 
 
-Report = Hello | Answer | Output
+AgentReport = AgentHello | Answer | Output
 
 
 def encode(message: Struct) -> bytes:

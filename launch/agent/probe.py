@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ...protocol.errors import UsageError
-from .messages import Door
+from .messages import Probe
 
 LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, where redialling a dead port can connect a socket to itself.
@@ -21,12 +21,12 @@ KNOCK_SECONDS = 3.0
 STRAGGLER_SECONDS = 0.3
 
 
-class Doorman:
+class ProbeServer:
     """Holds a port, and tells a token to whoever connects."""
 
     def __init__(self, port: int, strict: bool, loopback: bool) -> None:
         self._socket = _bind(LOOPBACK if loopback else "", port, strict)
-        self.door = Door(self._socket.getsockname()[1], secrets.token_hex(8), ())
+        self.door = Probe(self._socket.getsockname()[1], secrets.token_hex(8), ())
         self._closing = False
         self._thread = threading.Thread(target=self._answer, daemon=True)
         self._thread.start()
@@ -69,7 +69,7 @@ def own_address_towards(name: str) -> str | None:
     return None
 
 
-def knock(doors: list[Door]) -> list[list[str]]:
+def knock(doors: list[Probe]) -> list[list[str]]:
     """For each door, the addresses at which it answered, best first. Loopback means the same machine."""
 
     async def knock_on_all() -> list[list[str]]:
@@ -83,7 +83,7 @@ def knock(doors: list[Door]) -> list[list[str]]:
         loop.close()
 
 
-async def _knock(door: Door) -> list[str]:
+async def _knock(door: Probe) -> list[str]:
     async def answers(address: str) -> bool:
         with suppress(OSError, EOFError):
             reader, writer = await asyncio.open_connection(address, door.port)

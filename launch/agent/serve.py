@@ -24,7 +24,7 @@ from ...protocol.status import Status
 from ...runtime.pool import usable_cores
 from . import messages
 from .children import GRACE_SECONDS, Child
-from .probe import Doorman, knock
+from .probe import ProbeServer, knock
 from .transfer import all_files, read_pieces, write_pieces
 
 GREET_SECONDS = 10.0
@@ -41,8 +41,8 @@ class Agent:
         self._starting = threading.Lock()
         self._children: dict[str, Child] = {}
         self._followers: set[threading.Thread] = set()
-        self._doormen: list[Doorman] = []
-        self._downloads: dict[bytes, Iterator[list[messages.Piece]]] = {}
+        self._doormen: list[ProbeServer] = []
+        self._downloads: dict[bytes, Iterator[list[messages.FilePiece]]] = {}
         self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._closing = False
         self._heard_at = time.monotonic()
@@ -56,7 +56,9 @@ class Agent:
             signal.signal(number, lambda *_: self._ending.put(None))
         client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
         hostname, scratch = socket.gethostname(), str(self._scratch)
-        self._report(messages.Hello(version("syncline"), sys.executable, hostname, scratch, client, server))
+        self._report(
+            messages.AgentHello(version("syncline"), sys.executable, hostname, scratch, client, server)
+        )
         threading.Thread(target=self._read_orders, daemon=True).start()
         while not (self._scratch / _REPLACED).exists():
             if leased and time.monotonic() - self._heard_at > messages.LEASE_SECONDS:
@@ -81,7 +83,7 @@ class Agent:
         for follower in followers:  # for the last lines, if anyone still reads them
             follower.join(max(deadline - time.monotonic(), 0))
 
-    def _report(self, report: messages.Report) -> None:
+    def _report(self, report: messages.AgentReport) -> None:
         with self._reporting, suppress(OSError):
             self._reports.write(messages.MARK + messages.encode(report))
             self._reports.flush()
@@ -90,13 +92,13 @@ class Agent:
         try:
             for line in sys.stdin.buffer:
                 self._heard_at = time.monotonic()
-                call = msgspec.json.decode(line, type=messages.Call)
-                if not isinstance(call.order, messages.Ping):
+                call = msgspec.json.decode(line, type=messages.AgentCall)
+                if not isinstance(call.order, messages.RenewLease):
                     threading.Thread(target=self._answer, args=[call], daemon=True).start()
         finally:
             self._ending.put(None)
 
-    def _answer(self, call: messages.Call) -> None:
+    def _answer(self, call: messages.AgentCall) -> None:
         try:
             answer = messages.Answer(call.id, self._obey(call.order))
         except Exception as error:  # whatever it is, the launcher is waiting
@@ -115,13 +117,13 @@ class Agent:
             case messages.Locate(command):
                 return _locate(command)
             case messages.Listen(port, strict, loopback):
-                doorman = Doorman(port, strict, loopback)
+                doorman = ProbeServer(port, strict, loopback)
                 self._doormen.append(doorman)
                 return doorman.door
             case messages.Unlisten():
                 while self._doormen:
                     self._doormen.pop().close()
-            case messages.Knock(doors):
+            case messages.TryProbes(doors):
                 return knock(doors)
             case messages.Greet(invite):
                 return ranks_in(asyncio.run(status_at(invite, GREET_SECONDS)))
@@ -232,7 +234,7 @@ def _locate(command: list[bytes]) -> list[bytes]:
     raise UsageError(f"there is no {name} in {os.getcwd()}.")
 
 
-def _read_store(directory: Path) -> Iterator[list[messages.Piece]]:
+def _read_store(directory: Path) -> Iterator[list[messages.FilePiece]]:
     from ...runtime.storage.store import Store
 
     store = Store(directory, create=False)  # for its lock: a broker that still writes would tear the copy

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...protocol.errors import UsageError
 from ...runtime.storage.files import flush, flush_directory
 from ..terminal import show_bytes
-from .messages import Piece
+from .messages import FilePiece
 
 BATCH_BYTES = 2 << 20
 MAX_COPY_BYTES = 1_000_000_000
@@ -54,8 +54,8 @@ def all_files(root: Path) -> list[Path]:
     return sorted(path for path in root.rglob("*") if path.is_file())
 
 
-def read_pieces(root: Path, files: Iterable[Path]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
+def read_pieces(root: Path, files: Iterable[Path]) -> Iterator[list[FilePiece]]:
+    batch: list[FilePiece] = []
     room = BATCH_BYTES
     for path in files:
         name, mode = os.fsencode(path.relative_to(root)), path.stat().st_mode & 0o777
@@ -64,7 +64,7 @@ def read_pieces(root: Path, files: Iterable[Path]) -> Iterator[list[Piece]]:
             while not last:
                 offset, data = file.tell(), file.read(room)
                 last = len(data) < room
-                batch.append(Piece(name, offset, data, mode, last))
+                batch.append(FilePiece(name, offset, data, mode, last))
                 room -= len(data) + len(name) + 64
                 if room <= 0:
                     yield batch
@@ -73,7 +73,7 @@ def read_pieces(root: Path, files: Iterable[Path]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def write_pieces(root: Path, pieces: list[Piece], durable: bool) -> None:
+def write_pieces(root: Path, pieces: list[FilePiece], durable: bool) -> None:
     """A file appears only once it is whole."""
     root.mkdir(0o700, parents=True, exist_ok=True)
     for piece in pieces:

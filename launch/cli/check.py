@@ -8,7 +8,7 @@ from msgspec import structs
 from ...protocol.errors import UsageError
 from ..agent.transfer import working_files
 from ..hosts.plan import Plan
-from ..hosts.remote import Site, raise_problems
+from ..hosts.remote import Remote, raise_problems
 from ..run.directory import Record
 from ..run.survey import Survey
 from ..terminal import printable
@@ -39,7 +39,7 @@ def _without_copying(plan: Plan) -> Plan:
     return structs.replace(plan, hosts=hosts, copy=False, command=[])
 
 
-def _describe(site: Site, survey: Survey, plan: Plan) -> str:
+def _describe(site: Remote, survey: Survey, plan: Plan) -> str:
     hello = site.link.hello
     found = f"syncline {hello.version} in {hello.python}"
     if not plan.invite and site not in survey.routes:

@@ -10,11 +10,11 @@ from msgspec import structs
 
 from ...protocol.errors import UsageError
 from ..hosts import slurm
-from ..hosts.hostfile import Host, check_address, deal_workers, parse_hosts, read_hostfile
+from ..hosts.hostfile import HostEntry, check_address, deal_workers, parse_hosts, read_hostfile
 from ..hosts.plan import Plan
 from .broker import broker as broker_command
 
-HERE = Host("localhost")
+HERE = HostEntry("localhost")
 _LAUNCHERS_OPTIONS = {"bind", "directory", "key", "insecure", "shards", "leader", "advertise"}
 _LAUNCHERS_VARIABLES = re.compile(r"SYNCLINE_(BROKER|KEY|RUN|RANK|LOCAL_RANK|WORLD_SIZE)")
 
@@ -89,7 +89,7 @@ def _refuse_conflicts(flags: Flags, in_slurm: bool) -> None:
             )
 
 
-def _listed_hosts(flags: Flags, in_slurm: bool) -> list[Host]:
+def _listed_hosts(flags: Flags, in_slurm: bool) -> list[HostEntry]:
     if flags.hostfile is not None:
         return read_hostfile(flags.hostfile)
     if flags.hosts is not None:
@@ -97,7 +97,7 @@ def _listed_hosts(flags: Flags, in_slurm: bool) -> list[Host]:
     return slurm.allocated_hosts(with_slots=flags.workers is None) if in_slurm else [HERE]
 
 
-def _with_leader_first(hosts: list[Host], flags: Flags, in_slurm: bool) -> list[Host]:
+def _with_leader_first(hosts: list[HostEntry], flags: Flags, in_slurm: bool) -> list[HostEntry]:
     for named in parse_hosts(flags.no_shard, "--no-shard") if flags.no_shard else []:
         if not (host := _find(hosts, named)):
             raise UsageError(f"--no-shard names {named.name}, which is not among the hosts.")
@@ -120,7 +120,7 @@ def _with_leader_first(hosts: list[Host], flags: Flags, in_slurm: bool) -> list[
     return [leader, *others]
 
 
-def _find(hosts: list[Host], wanted: Host) -> Host | None:
+def _find(hosts: list[HostEntry], wanted: HostEntry) -> HostEntry | None:
     same = (host for host in hosts if host.is_called(wanted.name) or (host.is_here and wanted.is_here))
     return next(same, None)
 

@@ -28,7 +28,7 @@ def invite(
 ) -> None:
     """Print the one line that a worker needs to join: the broker's address and keys."""
     from ...runtime.net.keys import Keys, parse_target
-    from ..run.directory import Run, find_run
+    from ..run.directory import RunDirectory, find_run
     from .output import check_output, replacing
 
     if output:
@@ -39,7 +39,7 @@ def invite(
             raise UsageError(
                 f"The run in {run} is private to this machine. Start it with --port to let others join."
             )
-        key = Run(run).key
+        key = RunDirectory(run).key
     key_file = key or os.environ.get("SYNCLINE_KEY")
     if not key_file:
         raise UsageError("An invite is made from the broker's key file. Give it with --key.")

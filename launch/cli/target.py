@@ -43,11 +43,11 @@ def named_broker(broker: str | None, directory: Path | None) -> str | None:
 
 def locate(broker: str | None, directory: Path | None) -> str:
     """An address or an invite. An invite holds keys, so never print or log the result."""
-    from ..run.directory import Run, find_broker, newest_first
+    from ..run.directory import RunDirectory, find_broker, newest_first
 
     if found := named_broker(broker, directory) or find_broker(directory):
         return found
-    ended = [run.path for run in ([Run(directory)] if directory else newest_first()) if run.exists()]
+    ended = [run.path for run in ([RunDirectory(directory)] if directory else newest_first()) if run.exists()]
     raise UsageError(
         f"No run is live: the one in {ended[0]} has ended. `syncline run --dir` resumes it."
         if ended

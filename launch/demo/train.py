@@ -20,7 +20,7 @@ from ...protocol.errors import UsageError
 from ..status_view import make_console, timer_table
 from ..terminal import printable, show_bytes
 from .local import run_local
-from .worker import BATCH, Plan, Report
+from .worker import BATCH, DemoPlan, DemoReport
 
 HIDDEN = [256, 128, 100]
 ROUNDS = 150
@@ -50,7 +50,7 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
         if code := _train(directory, workers, plan.rounds):
             return code
         files = (directory / f"report-{rank}.json" for rank in range(workers))
-        reports = [msgspec.json.decode(file.read_bytes(), type=Report) for file in files]
+        reports = [msgspec.json.decode(file.read_bytes(), type=DemoReport) for file in files]
         with np.load(directory / "model.npz") as trained:
             for name, array in model.parameters.items():
                 array[...] = trained[name]
@@ -61,14 +61,14 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
     return 0
 
 
-def _plan(data: Dataset, workers: int, codec: str, epochs: int) -> Plan:
+def _plan(data: Dataset, workers: int, codec: str, epochs: int) -> DemoPlan:
     images = data.train_images
     if len(images) < workers:
         raise UsageError(f"{len(images)} training images are too few for {workers} workers. Lower -n.")
     steps = math.ceil(epochs * len(images) / BATCH / workers)
     steps_per_round = math.ceil(steps / ROUNDS)
     sample = images[:: math.ceil(len(images) / 2000)]
-    return Plan(
+    return DemoPlan(
         sizes=[images[0].size, *HIDDEN, int(data.train_labels.max()) + 1],
         codec=codec,
         rounds=math.ceil(steps / steps_per_round),
@@ -110,7 +110,7 @@ def _progress_bar(console: Console) -> Progress:
     )
 
 
-def _summarise(reports: list[Report], model_bytes: int, seconds: float) -> None:
+def _summarise(reports: list[DemoReport], model_bytes: int, seconds: float) -> None:
     moved = sum(report.bytes_in_all for report in reports)
     # Joining is lossless under every codec; after it, raw moves the model up and down at each sync.
     raw = sum(report.bytes_to_join + 2 * report.syncs * model_bytes for report in reports)

@@ -21,7 +21,7 @@ RULE = DiLoCo(lr=0.7, momentum=0.8)
 PIXEL_DROPOUT = 0.25
 
 
-class Plan(msgspec.Struct):
+class DemoPlan(msgspec.Struct):
     sizes: list[int]
     codec: str
     rounds: int
@@ -36,7 +36,7 @@ class Plan(msgspec.Struct):
         return inputs
 
 
-class Report(msgspec.Struct):
+class DemoReport(msgspec.Struct):
     syncs: int
     bytes_to_join: int
     bytes_in_all: int
@@ -52,7 +52,7 @@ def _batches(count: int, random: np.random.Generator) -> Iterator[NDArray[np.int
 
 
 async def _train(directory: Path) -> None:
-    plan = msgspec.json.decode((directory / "plan.json").read_bytes(), type=Plan)
+    plan = msgspec.json.decode((directory / "plan.json").read_bytes(), type=DemoPlan)
     images, labels = np.load(directory / "images.npy", mmap_mode="r"), np.load(directory / "labels.npy")
     random = np.random.default_rng(rank())
     batches = _batches(len(labels), random)
@@ -79,7 +79,7 @@ async def _train(directory: Path) -> None:
         if rank() == 0:
             np.savez(directory / "model.npz", allow_pickle=False, **await state.pull())
         bytes_in_all, timers = client.bytes_sent + client.bytes_received, client.timers.seconds
-        report = Report(syncs, bytes_to_join, bytes_in_all, timers, (await client.status()).timers)
+        report = DemoReport(syncs, bytes_to_join, bytes_in_all, timers, (await client.status()).timers)
     (directory / f"report-{rank()}.json").write_bytes(msgspec.json.encode(report))
 
 

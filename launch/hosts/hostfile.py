@@ -21,7 +21,7 @@ _HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?:(?P<name>{_NAME})|\[(?P<ipv6>[^]
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 
 
-class Host(Struct, frozen=True, omit_defaults=True):
+class HostEntry(Struct, frozen=True, omit_defaults=True):
     name: str  # as ssh is given it
     slots: int | None = None
     python: str | None = None
@@ -41,7 +41,7 @@ class Host(Struct, frozen=True, omit_defaults=True):
         return name.lower() in (self.name.lower(), self.machine.lower())
 
 
-def read_hostfile(path: Path) -> list[Host]:
+def read_hostfile(path: Path) -> list[HostEntry]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_HOSTFILE_BYTES + 1)
@@ -56,7 +56,7 @@ def read_hostfile(path: Path) -> list[Host]:
     return _parse(str(path), ((f"{path}, line {number}", line) for number, line in lines))
 
 
-def parse_hosts(text: str, flag: str = "--hosts") -> list[Host]:
+def parse_hosts(text: str, flag: str = "--hosts") -> list[HostEntry]:
     return _parse(flag, ((flag, entry) for entry in text.split(",")))
 
 
@@ -66,7 +66,7 @@ def check_address(text: str) -> str:
     return text
 
 
-def deal_workers(hosts: list[Host], total: int | None) -> list[Host]:
+def deal_workers(hosts: list[HostEntry], total: int | None) -> list[HostEntry]:
     """Give each host its number of workers: its slots, or an even share of `total` within them."""
     if total is None:
         counts = [1 if host.slots is None else host.slots for host in hosts]
@@ -83,8 +83,8 @@ def deal_workers(hosts: list[Host], total: int | None) -> list[Host]:
     return [structs.replace(host, slots=count) for host, count in zip(hosts, counts, strict=True)]
 
 
-def _parse(source: str, lines: Iterable[tuple[str, str]]) -> list[Host]:
-    hosts: dict[str, Host] = {}
+def _parse(source: str, lines: Iterable[tuple[str, str]]) -> list[HostEntry]:
+    hosts: dict[str, HostEntry] = {}
     for where, line in lines:
         try:
             if host := _parse_line(line):
@@ -97,7 +97,7 @@ def _parse(source: str, lines: Iterable[tuple[str, str]]) -> list[Host]:
     return list(hosts.values())
 
 
-def _parse_line(line: str) -> Host | None:
+def _parse_line(line: str) -> HostEntry | None:
     line = re.sub(r"(^|\s)#.*", "", line).replace("\N{NO-BREAK SPACE}", " ")
     try:
         words = shlex.split(re.sub(r"\s*=\s*", "=", line))
@@ -116,7 +116,7 @@ def _parse_line(line: str) -> Host | None:
                 raise UsageError(f"{field} is given twice.")
             fields[field] = value
     machine = match["name"] or match["ipv6"]
-    return Host(f"{match['user']}@{machine}" if match["user"] else machine, **fields)
+    return HostEntry(f"{match['user']}@{machine}" if match["user"] else machine, **fields)
 
 
 def _parse_word(word: str) -> tuple[str, object] | None:
@@ -149,7 +149,7 @@ def _slots(text: str) -> int:
     return int(text)
 
 
-def _merge(first: Host, again: Host) -> Host:
+def _merge(first: HostEntry, again: HostEntry) -> HostEntry:
     """A host that is listed again gains slots, as in a PBS node file."""
     slots = sum(1 if host.slots is None else host.slots for host in (first, again))
     fields: dict[str, Any] = {"slots": _slots(str(slots))}
@@ -158,7 +158,7 @@ def _merge(first: Host, again: Host) -> Host:
         if len(values) > 1:
             raise UsageError(f"{again.name} is listed earlier with another {field}.")
         fields[field] = next(iter(values), None)
-    return Host(first.name, **fields)
+    return HostEntry(first.name, **fields)
 
 
 def _is_ipv6(text: str) -> bool:

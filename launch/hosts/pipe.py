@@ -27,7 +27,7 @@ class HostLostError(UnreachableError):
     """The agent is gone, and with it all that it started."""
 
 
-class Carrier:
+class PipedProcess:
     """A process that lives until its stdin closes, out of reach of the terminal's Ctrl-C."""
 
     process: asyncio.subprocess.Process
@@ -71,12 +71,12 @@ def last_line(text: str) -> str:
     return next(filter(None, map(str.strip, reversed(text.splitlines()))), "")
 
 
-class Link:
-    hello: messages.Hello
+class AgentPipe:
+    hello: messages.AgentHello
 
     def __init__(self, transcript: Transcript | None) -> None:
         self._transcript = transcript
-        self._carrier = Carrier()
+        self._carrier = PipedProcess()
         self._ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[messages.Answer | None]] = {}
         self.is_open = False
@@ -89,9 +89,9 @@ class Link:
             with suppress(TimeoutError):
                 hello = await asyncio.wait_for(self._receive(), HELLO_SECONDS)
         finally:
-            if not isinstance(hello, messages.Hello):
+            if not isinstance(hello, messages.AgentHello):
                 stderr = await self._carrier.end(0.5)
-        if not isinstance(hello, messages.Hello):
+        if not isinstance(hello, messages.AgentHello):
             raise UnreachableError(explain(stderr or f"no answer from {argv[0]}"))
         if hello.version != version("syncline"):
             await self._carrier.end(GRACE_SECONDS)
@@ -109,7 +109,7 @@ class Link:
     async def tell(self, order: messages.AnyOrder) -> Any:
         answer = None
         if self.is_open:
-            call = messages.Call(next(self._ids), order)
+            call = messages.AgentCall(next(self._ids), order)
             self._calls[call.id] = asyncio.get_running_loop().create_future()
             self._carrier.stdin.write(messages.encode(call))
             try:
@@ -134,7 +134,7 @@ class Link:
         finally:
             self._reader.cancel()
 
-    async def _receive(self) -> messages.Report | None:
+    async def _receive(self) -> messages.AgentReport | None:
         with suppress(ValueError, msgspec.DecodeError):  # a line cut short, or past the limit
             while line := await self._carrier.stdout.readline():
                 if report := line.partition(messages.MARK)[2]:
@@ -159,8 +159,8 @@ class Link:
 
     async def _ping(self) -> None:
         while self.is_open:
-            self._carrier.stdin.write(messages.encode(messages.Call(0, messages.Ping())))
+            self._carrier.stdin.write(messages.encode(messages.AgentCall(0, messages.RenewLease())))
             await asyncio.sleep(messages.PING_SECONDS)
 
 
-_decoder: msgspec.json.Decoder[messages.Report] = msgspec.json.Decoder(messages.Report)
+_decoder: msgspec.json.Decoder[messages.AgentReport] = msgspec.json.Decoder(messages.AgentReport)

@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from .hostfile import Host
+from .hostfile import HostEntry
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    hosts: list[Host]  # each with its number of workers as slots; the leader's comes first
+    hosts: list[HostEntry]  # each with its number of workers as slots; the leader's comes first
     command: list[bytes] = []  # bytes, since arguments and variables need not be UTF-8
     environment: dict[str, bytes] = {}
     slurm: bool = False
@@ -21,10 +21,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     tunnel: bool = False
     broker_options: list[str] = []
 
-    def is_local(self, host: Host) -> bool:
+    def is_local(self, host: HostEntry) -> bool:
         return host.is_here and not self.slurm
 
-    def shares_files(self, host: Host) -> bool:
+    def shares_files(self, host: HostEntry) -> bool:
         """Whether a host sees the run directory."""
         return self.slurm or host.is_here
 

@@ -12,18 +12,18 @@ from ..agent import messages
 from ..agent.transfer import read_pieces
 from ..transcript import Transcript
 from . import slurm, ssh
-from .hostfile import Host
-from .pipe import AGENT, Link, last_line
+from .hostfile import HostEntry
+from .pipe import AGENT, AgentPipe, last_line
 from .plan import Plan
 
 
-class Site:
-    def __init__(self, plan: Plan, host: Host, transcript: Transcript | None = None) -> None:
+class Remote:
+    def __init__(self, plan: Plan, host: HostEntry, transcript: Transcript | None = None) -> None:
         self.host = host
         self.name = host.name
         self.is_local = plan.is_local(host)
         self.over_ssh = not plan.shares_files(host)
-        self.link = Link(transcript)
+        self.link = AgentPipe(transcript)
         self.directory = b""
         self.argv: list[bytes] = []
         self.problems: list[Error] = []
@@ -35,7 +35,7 @@ class Site:
 
     async def connect(self) -> None:
         """Start an agent, in place of any earlier one."""
-        link, agent = Link(self._transcript), [sys.executable, *AGENT]
+        link, agent = AgentPipe(self._transcript), [sys.executable, *AGENT]
         if self.over_ssh:
             command = ssh.agent_command(self.host, self._plan.ssh_config)
             await link.open(command, partial(ssh.explain, self.host))
@@ -78,7 +78,7 @@ class Site:
 
     async def keep_secret(self, name: str, text: str) -> str:
         """Returns the path of a private file that lasts as long as the agent."""
-        piece = messages.Piece(name.encode(), 0, text.encode(), 0o600, last=True)
+        piece = messages.FilePiece(name.encode(), 0, text.encode(), 0o600, last=True)
         async with self._writing:  # an agent writes one file at a time into a directory
             await self.link.tell(messages.Put(os.fsencode(self.link.hello.scratch), [piece]))
         return f"{self.link.hello.scratch}/{name}"
@@ -91,7 +91,7 @@ class Site:
             self.problems.append(error)
 
 
-def raise_problems(sites: Iterable[Site]) -> None:
+def raise_problems(sites: Iterable[Remote]) -> None:
     problems = [(site, problem) for site in sites for problem in site.problems]
     if problems:
         lines = [f"{site.name}: {problem}" for site, problem in problems]
@@ -100,5 +100,5 @@ def raise_problems(sites: Iterable[Site]) -> None:
         raise (UsageError if misuse else UnreachableError)("\n  ".join(heading + lines))
 
 
-async def disconnect(sites: Iterable[Site]) -> None:
+async def disconnect(sites: Iterable[Remote]) -> None:
     await asyncio.gather(*(site.disconnect() for site in sites))

@@ -5,14 +5,14 @@ import re
 import subprocess
 
 from ...protocol.errors import UsageError
-from .hostfile import Host
+from .hostfile import HostEntry
 
 
 def in_allocation() -> bool:
     return "SLURM_JOB_NODELIST" in os.environ
 
 
-def allocated_hosts(with_slots: bool) -> list[Host]:
+def allocated_hosts(with_slots: bool) -> list[HostEntry]:
     if (copies := os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != "1":
         raise UsageError(f"srun started {copies} copies of this command. Leave srun out: syncline calls it.")
     command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
@@ -24,9 +24,9 @@ def allocated_hosts(with_slots: bool) -> list[Host]:
         ) from None
     # A job that asked for no tasks has its CPUs in SLURM_TASKS_PER_NODE.
     if not with_slots or not {"SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"} & set(os.environ):
-        return [Host(name) for name in names]
+        return [HostEntry(name) for name in names]
     tasks = tasks_per_node(os.environ.get("SLURM_TASKS_PER_NODE", ""))
-    return [Host(name, tasks[index] if index < len(tasks) else None) for index, name in enumerate(names)]
+    return [HostEntry(name, tasks[index] if index < len(tasks) else None) for index, name in enumerate(names)]
 
 
 def tasks_per_node(text: str) -> list[int]:

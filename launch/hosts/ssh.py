@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ...protocol.errors import Error, UnreachableError
 from ..agent.probe import LOOPBACK
-from .hostfile import Host
-from .pipe import AGENT, HELLO_SECONDS, Carrier, last_line
+from .hostfile import HostEntry
+from .pipe import AGENT, HELLO_SECONDS, PipedProcess, last_line
 
 RETRY_SECONDS = 2.0
 
@@ -25,7 +25,7 @@ _NO_PYTHON = "syncline found no Python"
 _OWN_PYTHON = "give the host python=PATH in a hostfile"
 
 
-def _ssh(host: Host, config: str | None, *options: str) -> list[str]:
+def _ssh(host: HostEntry, config: str | None, *options: str) -> list[str]:
     settings = [f"-o{setting}" for setting in _SETTINGS]
     return ["ssh", "-T", *(["-F", config] if config else []), *settings, *options, "--", host.name]
 
@@ -37,7 +37,7 @@ def here_and_at_home(path: str) -> list[str]:
     return [path]
 
 
-def agent_command(host: Host, config: str | None) -> list[str]:
+def agent_command(host: HostEntry, config: str | None) -> list[str]:
     """Only the Python's path passes through the remote shell. All else goes over the agent's stdin."""
     pythons = [host.python] if host.python else [*here_and_at_home(sys.executable), "python3"]
     words = [f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path) for path in pythons]
@@ -49,7 +49,7 @@ def agent_command(host: Host, config: str | None) -> list[str]:
     return [*_ssh(host, config), f"exec /bin/sh -c {shlex.quote(script)}"]
 
 
-def explain(host: Host, stderr: str) -> str:
+def explain(host: HostEntry, stderr: str) -> str:
     """Why an agent did not start. A banner may come before the line that matters."""
     line = last_line(stderr)
     if _NO_PYTHON in line:
@@ -66,7 +66,7 @@ def explain(host: Host, stderr: str) -> str:
     return line
 
 
-async def real_name(host: Host, config: str | None) -> str:
+async def real_name(host: HostEntry, config: str | None) -> str:
     """The name behind an alias."""
     process = await asyncio.create_subprocess_exec(
         *_ssh(host, config, "-G"), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.DEVNULL
@@ -81,12 +81,12 @@ class Tunnel:
     """A loopback port at one end of an ssh connection that leads to one at the other. It mends itself."""
 
     def __init__(
-        self, host: Host, config: str | None, *, from_host: bool, entrance: int, target: int
+        self, host: HostEntry, config: str | None, *, from_host: bool, entrance: int, target: int
     ) -> None:
         forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
         # cat ends with its stdin, so the tunnel cannot outlive the launcher.
         self._argv = [*_ssh(host, config, "-oExitOnForwardFailure=yes", *forward), "exec cat"]
-        self._carrier: Carrier | None = None
+        self._carrier: PipedProcess | None = None
         self._keeper: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -103,7 +103,7 @@ class Tunnel:
         return await carrier.end(0) if carrier else ""
 
     async def _dig(self) -> None:
-        carrier = Carrier()
+        carrier = PipedProcess()
         await carrier.start(self._argv)
         self._carrier = carrier
         carrier.stdin.write(b"tunnel is open\n")

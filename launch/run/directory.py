@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ...protocol.errors import StorageError, UsageError
 from ...runtime.storage.files import explained, write_atomically
-from ..hosts.hostfile import Host
+from ..hosts.hostfile import HostEntry
 
 RUNS = Path(".syncline")
 FORMAT = 1
@@ -22,10 +22,10 @@ _LOCK = "run.lock"
 _OWN_FILES = {_LOCK, ".gitignore"}
 
 
-class Shelf(Struct, frozen=True):
+class StorePath(Struct, frozen=True):
     """Where a shard keeps its states."""
 
-    host: Host | None  # None if the path is relative to the run directory
+    host: HostEntry | None  # None if the path is relative to the run directory
     path: str
 
 
@@ -35,10 +35,10 @@ class Record(Struct):
     command: str = ""
     ssh_config: str | None = None
     port: int = 0
-    shards: list[Shelf] = []  # the leader's first; none until brokers have served from them
+    shards: list[StorePath] = []  # the leader's first; none until brokers have served from them
 
 
-class Run:
+class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.logs = self.path / "logs"
@@ -128,26 +128,26 @@ def new_directory() -> Path:
     return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def newest_first() -> list[Run]:
-    runs = filter(Run.exists, (Run(path.resolve()) for path in RUNS.glob("*")))
+def newest_first() -> list[RunDirectory]:
+    runs = filter(RunDirectory.exists, (RunDirectory(path.resolve()) for path in RUNS.glob("*")))
     return sorted(runs, key=lambda run: (run.path / _LOCK).stat().st_mtime_ns, reverse=True)
 
 
 def find_run(directory: Path | None) -> Path | None:
     """The directory if its run is live; given none, that of the newest live run started from here."""
-    runs = newest_first() if directory is None else [Run(directory)]
+    runs = newest_first() if directory is None else [RunDirectory(directory)]
     return next((run.path for run in runs if run.is_live()), None)
 
 
-def choose_run(directory: Path | None) -> Run:
+def choose_run(directory: Path | None) -> RunDirectory:
     """The run in the directory; given none, the newest started from here, a live one first."""
     if directory is not None:
-        if not Run(directory).exists():
+        if not RunDirectory(directory).exists():
             raise UsageError(f"{directory} holds no run. Give --dir a directory of `syncline run`.")
-        return Run(directory)
+        return RunDirectory(directory)
     if not (runs := newest_first()):
         raise UsageError("No run was started from here. Give --dir with a run's directory.")
-    return next(filter(Run.is_live, runs), runs[0])
+    return next(filter(RunDirectory.is_live, runs), runs[0])
 
 
 def find_broker(directory: Path | None) -> str | None:
@@ -155,7 +155,7 @@ def find_broker(directory: Path | None) -> str | None:
     deadline = time.monotonic() + STARTING_SECONDS
     while found := find_run(directory):
         with suppress(FileNotFoundError):
-            return Run(found).invite.read_text().strip()
+            return RunDirectory(found).invite.read_text().strip()
         if time.monotonic() > deadline:
             raise UsageError(f"The run in {found} has no broker yet. `syncline logs` shows what it is doing.")
         time.sleep(0.05)
@@ -164,7 +164,7 @@ def find_broker(directory: Path | None) -> str | None:
 
 def wait_until_ended(directory: Path | None, timeout: float) -> bool:
     found, deadline = find_run(directory), time.monotonic() + timeout
-    while found and Run(found).is_live():
+    while found and RunDirectory(found).is_live():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
@@ -173,7 +173,7 @@ def wait_until_ended(directory: Path | None, timeout: float) -> bool:
 
 def store_directories(directory: Path) -> list[Path]:
     """The directories of a stopped run's shards. Those on other hosts are fetched over ssh, once."""
-    run = Run(directory)
+    run = RunDirectory(directory)
     if not run.exists():
         return [directory]
     import asyncio

@@ -20,12 +20,12 @@ from ..agent import messages
 from ..agent.serve import ranks_in, status_at, stop_at
 from ..hosts.pipe import HostLostError
 from ..hosts.plan import Plan
-from ..hosts.remote import Site, raise_problems
+from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
-from .directory import Run, Shelf, new_directory
+from .directory import RunDirectory, StorePath, new_directory
 from .stores import path_of, shelve
 from .supervision import Ending, Process, Supervision, describe
-from .survey import Seat, Survey
+from .survey import ShardAddress, Survey
 
 RECONNECT_SECONDS = (0.5, 2.0, 5.0, 10.0)  # the last is repeated
 CHECKPOINT_SECONDS = 300.0
@@ -34,16 +34,16 @@ CHECKPOINT_SECONDS = 300.0
 class Launcher:
     def __init__(self, plan: Plan, verbose: bool = True) -> None:
         self._plan = plan
-        self.run = Run(Path(plan.directory) if plan.directory else new_directory())
+        self.run = RunDirectory(Path(plan.directory) if plan.directory else new_directory())
         self.transcript = Transcript(self.run.logs, verbose)
         self.on_start: Callable[[], Awaitable[None]] | None = None
         self._say = self.transcript.say
         self._id = secrets.token_hex(8)
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
-        self._ready: set[Site] = set()
+        self._ready: set[Remote] = set()
         self._serving: set[str] = set()
-        self._brokers: dict[str, tuple[Site, asyncio.Task[None]]] = {}
+        self._brokers: dict[str, tuple[Remote, asyncio.Task[None]]] = {}
         self._accident: BaseException | None = None
         self._signal: signal.Signals | None = None
 
@@ -130,7 +130,7 @@ class Launcher:
             await self._finish_brokers()
         return self._ending() or ending
 
-    async def _open_record(self) -> list[Shelf | None]:
+    async def _open_record(self) -> list[StorePath | None]:
         plan, record, where = self._plan, self._record, _shown(self.run.path)
         command = shlex.join(word.decode(errors="replace") for word in plan.command)
         if plan.invite:
@@ -151,7 +151,7 @@ class Launcher:
         shutil.rmtree(self.run.fetched, ignore_errors=True)  # about to go stale
         return list(shelves)
 
-    def _publish(self, shelves: list[Shelf | None], first: int, workers: int) -> None:
+    def _publish(self, shelves: list[StorePath | None], first: int, workers: int) -> None:
         self._record.shards = [shelf for shelf in shelves if shelf]
         self.run.write(self._record)
         self.run.put(self.run.invite, self._invite(None))
@@ -167,18 +167,18 @@ class Launcher:
                 self._say(f"Starting {ranks} on {site.name}.")
                 first += count
 
-    def _process(self, name: str, site: Site) -> Process:
+    def _process(self, name: str, site: Remote) -> Process:
         is_worker = name.startswith("rank")
         label = name if self._plan.is_private else f"{name} on {site.name}"
         return Process(label, is_worker, self._plan.restarts if is_worker or self._plan.durable else 0)
 
-    def _invite(self, site: Site | None) -> str:
+    def _invite(self, site: Remote | None) -> str:
         if self._plan.invite:
             return self._plan.invite
         route = self._survey.routes[site]
         return route if self._plan.is_private else self._keys.invite(route)
 
-    async def _start_broker(self, name: str, seat: Seat, shelf: Shelf | None) -> messages.Death:
+    async def _start_broker(self, name: str, seat: ShardAddress, shelf: StorePath | None) -> messages.Death:
         argv = ["-P", "-m", "syncline.launch", "broker", f"--bind={seat.bind}", *self._plan.broker_options]
         if seat is self._survey.seats[0]:
             argv.append(f"--shards={len(self._survey.seats)}")
@@ -205,7 +205,9 @@ class Launcher:
             self._supervision.stopped(time.monotonic())
         self._changed.set()
 
-    async def _start_worker(self, site: Site, rank: int, local_rank: int, world_size: int) -> messages.Death:
+    async def _start_worker(
+        self, site: Remote, rank: int, local_rank: int, world_size: int
+    ) -> messages.Death:
         variables = {
             "SYNCLINE_BROKER": f"{site.link.hello.scratch}/invite",
             # A new id tells the broker to count its workers afresh, which latecomers must not do.
@@ -222,7 +224,7 @@ class Launcher:
         return await site.link.ask(order, messages.Death)
 
     async def _keep(
-        self, process: Process, site: Site, start: Callable[[], Awaitable[messages.Death]]
+        self, process: Process, site: Remote, start: Callable[[], Awaitable[messages.Death]]
     ) -> None:
         supervision, again = self._supervision, True
         while again:
@@ -250,7 +252,7 @@ class Launcher:
                     self._say(f"{describe(process, death)}. Restarting it.")
             self._changed.set()
 
-    async def _keep_site(self, site: Site) -> None:
+    async def _keep_site(self, site: Remote) -> None:
         while True:
             await site.link.lost()
             self._ready.discard(site)

@@ -17,20 +17,22 @@ from ...runtime.storage.files import explained, flush_directory
 from ..agent import messages
 from ..agent.transfer import all_files, write_pieces
 from ..hosts.plan import Plan
-from ..hosts.remote import Site, disconnect
-from .directory import Record, Run, Shelf
+from ..hosts.remote import Remote, disconnect
+from .directory import Record, RunDirectory, StorePath
 
 
-def disk_of(site: Site) -> str | None:
+def disk_of(site: Remote) -> str | None:
     """Names the file system that a shard on this site would use; None for the run directory's."""
     return site.name if site.over_ssh else None
 
 
-def path_of(run: Run, shelf: Shelf) -> Path:
+def path_of(run: RunDirectory, shelf: StorePath) -> Path:
     return Path(shelf.path) if shelf.host else run.path / shelf.path
 
 
-async def shelve(run: Run, record: Record, sites: list[Site], say: Callable[[str], None]) -> list[Shelf]:
+async def shelve(
+    run: RunDirectory, record: Record, sites: list[Remote], say: Callable[[str], None]
+) -> list[StorePath]:
     """A directory for a shard on each site, holding the run's states if it has any."""
     if [shelf.host.name if shelf.host else None for shelf in record.shards] == list(map(disk_of, sites)):
         for site, shelf in zip(sites, record.shards, strict=True):
@@ -51,13 +53,13 @@ async def shelve(run: Run, record: Record, sites: list[Site], say: Callable[[str
     return shelves
 
 
-def _new_shelf(record: Record, site: Site, name: str) -> Shelf:
+def _new_shelf(record: Record, site: Remote, name: str) -> StorePath:
     if not site.over_ssh:
-        return Shelf(None, name)
-    return Shelf(site.host, f"{os.fsdecode(site.directory)}/.syncline/shards-{record.id}/{name}")
+        return StorePath(None, name)
+    return StorePath(site.host, f"{os.fsdecode(site.directory)}/.syncline/shards-{record.id}/{name}")
 
 
-async def _move(run: Run, record: Record, sites: list[Site], shelves: list[Shelf]) -> None:
+async def _move(run: RunDirectory, record: Record, sites: list[Remote], shelves: list[StorePath]) -> None:
     from ...nodes.broker.archive import reshard
 
     old = record.shards
@@ -76,7 +78,7 @@ async def _move(run: Run, record: Record, sites: list[Site], shelves: list[Shelf
     run.write(record)
     _sweep(run, keep=shelves)
 
-    async def remove(shelf: Shelf) -> None:
+    async def remove(shelf: StorePath) -> None:
         with suppress(Error):  # a host that has gone keeps its leftovers
             async with _visit(shelf, record.ssh_config) as site:
                 await site.link.tell(messages.Remove(os.fsencode(shelf.path)))
@@ -84,16 +86,16 @@ async def _move(run: Run, record: Record, sites: list[Site], shelves: list[Shelf
     await asyncio.gather(*(remove(shelf) for shelf in old if shelf.host))
 
 
-def _sweep(run: Run, keep: Iterable[Shelf]) -> None:
+def _sweep(run: RunDirectory, keep: Iterable[StorePath]) -> None:
     kept = {path_of(run, shelf) for shelf in keep}
     for path in set(run.path.glob("shard-*")) - kept:
         shutil.rmtree(path, ignore_errors=True)
 
 
-async def gather(run: Run, record: Record, ssh_config: str | None) -> list[Path]:
+async def gather(run: RunDirectory, record: Record, ssh_config: str | None) -> list[Path]:
     """The shards' directories on this machine."""
 
-    async def fetch(shelf: Shelf) -> Path:
+    async def fetch(shelf: StorePath) -> Path:
         if not shelf.host:
             return path_of(run, shelf)
         copy = run.fetched / Path(shelf.path).name
@@ -103,7 +105,7 @@ async def gather(run: Run, record: Record, ssh_config: str | None) -> list[Path]
             try:
                 async with _visit(shelf, ssh_config) as site:
                     order = messages.Get(os.fsencode(shelf.path))
-                    while pieces := await site.link.ask(order, list[messages.Piece]):
+                    while pieces := await site.link.ask(order, list[messages.FilePiece]):
                         with explained("write", partial):
                             write_pieces(partial, pieces, durable=True)
             except Error as error:
@@ -115,9 +117,9 @@ async def gather(run: Run, record: Record, ssh_config: str | None) -> list[Path]
 
 
 @asynccontextmanager
-async def _visit(shelf: Shelf, ssh_config: str | None) -> AsyncIterator[Site]:
+async def _visit(shelf: StorePath, ssh_config: str | None) -> AsyncIterator[Remote]:
     assert shelf.host
-    site = Site(Plan(hosts=[shelf.host], ssh_config=ssh_config), shelf.host)
+    site = Remote(Plan(hosts=[shelf.host], ssh_config=ssh_config), shelf.host)
     try:
         await site.connect()
         yield site

@@ -13,20 +13,20 @@ from ..agent.probe import LOOPBACK
 from ..agent.transfer import working_files
 from ..hosts import ssh
 from ..hosts.plan import Plan
-from ..hosts.remote import Site, disconnect
+from ..hosts.remote import Remote, disconnect
 from ..transcript import Transcript
 from .directory import Record
 from .stores import disk_of
 
 # From each site, and under None from this machine: the addresses at which each door's owner answered.
-Reach = dict[Site | None, dict[Site, list[str]]]
+Reach = dict[Remote | None, dict[Remote, list[str]]]
 
 
 @dataclass
-class Seat:
+class ShardAddress:
     """Where a shard will serve."""
 
-    site: Site
+    site: Remote
     bind: str
     advertise: str | None = None
 
@@ -36,14 +36,14 @@ class Survey:
         self._plan = plan
         self._record = record
         self._tunnels: list[ssh.Tunnel] = []
-        self._doors: dict[Site, messages.Door] = {}
-        self.sites = [Site(plan, host, transcript) for host in plan.hosts]
+        self._doors: dict[Remote, messages.Probe] = {}
+        self.sites = [Remote(plan, host, transcript) for host in plan.hosts]
         self.leader = self.sites[0]
         self.files: list[Path] | None = None
-        self.seats: list[Seat] = []  # the leader's first
+        self.seats: list[ShardAddress] = []  # the leader's first
         self.port = 0
         # The leader's address for each site, and under None for this machine.
-        self.routes: dict[Site | None, str] = {}
+        self.routes: dict[Remote | None, str] = {}
         self.taken_ranks: list[int] = []  # at a broker that runs already
         self.notes: list[str] = []
 
@@ -65,14 +65,14 @@ class Survey:
         await asyncio.gather(*(tunnel.close() for tunnel in self._tunnels))
 
     @property
-    def _reached(self) -> list[Site]:
+    def _reached(self) -> list[Remote]:
         return [site for site in self.sites if site.link.is_open]
 
-    async def _prepare(self, site: Site) -> None:
+    async def _prepare(self, site: Remote) -> None:
         await site.connect()
         await site.enter(self._record.id, self.files)
 
-    async def _greet(self, site: Site) -> None:
+    async def _greet(self, site: Remote) -> None:
         assert self._plan.invite
         self.taken_ranks = await site.link.ask(messages.Greet(self._plan.invite), list[int])
 
@@ -80,28 +80,32 @@ class Survey:
         if self._plan.is_private:
             scratch = self.leader.link.hello.scratch
             count = len(self._place([self.leader]))
-            self.seats = [Seat(self.leader, f"ipc://{scratch}/shard-{index}") for index in range(count)]
+            self.seats = [
+                ShardAddress(self.leader, f"ipc://{scratch}/shard-{index}") for index in range(count)
+            ]
             self.routes = dict.fromkeys([None, self.leader], self.seats[0].bind)
             return
         door = await self._listen(self.leader)
         self.port = door.port
-        self.seats = [Seat(self.leader, f"tcp://{LOOPBACK if self._plan.tunnel else '0.0.0.0'}:{door.port}")]
+        self.seats = [
+            ShardAddress(self.leader, f"tcp://{LOOPBACK if self._plan.tunnel else '0.0.0.0'}:{door.port}")
+        ]
         if self._plan.tunnel:
             await self._tunnel_here(door)
             await asyncio.gather(*(site.attempt(self._tunnel(site, door)) for site in self._reached))
         else:
             await self._seat_in_the_open(door)
 
-    async def _listen(self, site: Site, offset: int = 0) -> messages.Door:
+    async def _listen(self, site: Remote, offset: int = 0) -> messages.Probe:
         port = self._plan.port + offset if self._plan.port else self._record.port
         order = messages.Listen(port, strict=bool(self._plan.port), loopback=self._plan.tunnel)
-        return await site.link.ask(order, messages.Door)
+        return await site.link.ask(order, messages.Probe)
 
-    async def _open_door(self, site: Site, door: messages.Door | None = None) -> None:
+    async def _open_door(self, site: Remote, door: messages.Probe | None = None) -> None:
         door = door or await self._listen(site)
         self._doors[site] = structs.replace(door, names=tuple(dict.fromkeys(await self._names_of(site))))
 
-    async def _names_of(self, site: Site) -> list[str]:
+    async def _names_of(self, site: Remote) -> list[str]:
         """Guesses at a host's address, best first. Only one that is seen to work is used."""
         if site.host.address:
             return [site.host.address]
@@ -116,7 +120,7 @@ class Survey:
             names = [site.name]
         return [name for name in (*names, hello.hostname) if name and name != LOOPBACK]
 
-    async def _seat_in_the_open(self, door: messages.Door) -> None:
+    async def _seat_in_the_open(self, door: messages.Probe) -> None:
         others = [site for site in self._reached[1:] if site.host.shard is not False]
         await asyncio.gather(
             self._open_door(self.leader, door),
@@ -130,7 +134,7 @@ class Survey:
 
         # Workers are all told the same address for a shard, so it has to work for each of them.
         callers = [site for site in reach if site and site.host.slots and site in self.routes]
-        addresses: dict[Site, str] = {}
+        addresses: dict[Remote, str] = {}
         for owner in owners:
             if common := _common([reach[site][owner] for site in callers], reach[None].get(owner, [])):
                 addresses[owner] = common
@@ -144,12 +148,12 @@ class Survey:
                 )
             earlier = places[:index].count(site)
             port = (await self._listen(site, earlier) if earlier else self._doors[site]).port
-            self.seats.append(Seat(site, f"tcp://0.0.0.0:{port}", f"tcp://{addresses[site]}:{port}"))
+            self.seats.append(ShardAddress(site, f"tcp://0.0.0.0:{port}", f"tcp://{addresses[site]}:{port}"))
 
-    async def _knock_everywhere(self, owners: list[Site]) -> Reach:
+    async def _knock_everywhere(self, owners: list[Remote]) -> Reach:
         reach: Reach = {}
 
-        async def knock(site: Site | None) -> None:
+        async def knock(site: Remote | None) -> None:
             found = await _knock(site, [self._doors[owner] for owner in owners])
             reach[site] = dict(zip(owners, found, strict=True))
 
@@ -171,7 +175,7 @@ class Survey:
                 self._doors[owner], learned = structs.replace(door, names=(*door.names, *news)), True
         return learned
 
-    async def _choose_routes(self, reach: dict[Site | None, list[str]]) -> None:
+    async def _choose_routes(self, reach: dict[Remote | None, list[str]]) -> None:
         door = self._doors[self.leader]
         common = _common([found for site, found in reach.items() if site and found], reach[None])
         for site, found in reach.items():
@@ -199,8 +203,8 @@ class Survey:
                 f"Found no address for {self.leader.name}. For invites to work, give --advertise."
             )
 
-    def _place(self, eligible: list[Site]) -> list[Site]:
-        def deal(count: int) -> list[Site]:
+    def _place(self, eligible: list[Remote]) -> list[Remote]:
+        def deal(count: int) -> list[Remote]:
             return [eligible[index % len(eligible)] for index in range(count)]
 
         if self._plan.shards:
@@ -210,26 +214,26 @@ class Survey:
         as_before = deal(len(before))
         return as_before if before and before == list(map(disk_of, as_before)) else deal(len(eligible))
 
-    async def _tunnel_here(self, door: messages.Door) -> None:
+    async def _tunnel_here(self, door: messages.Probe) -> None:
         self._near_port = door.port
         if not self.leader.is_local:
-            doorman = probe.Doorman(door.port, strict=False, loopback=True)
+            doorman = probe.ProbeServer(door.port, strict=False, loopback=True)
             doorman.close()
             self._near_port = doorman.door.port
             await self._dig(self.leader, from_host=False, entrance=self._near_port, target=door.port)
         self.routes[None] = f"tcp://{LOOPBACK}:{self._near_port}"
 
-    async def _tunnel(self, site: Site, door: messages.Door) -> None:
+    async def _tunnel(self, site: Remote, door: messages.Probe) -> None:
         port = door.port if site is self.leader else self._near_port
         if site.over_ssh and site is not self.leader:
-            port = (await site.link.ask(messages.Listen(0, strict=False, loopback=True), messages.Door)).port
+            port = (await site.link.ask(messages.Listen(0, strict=False, loopback=True), messages.Probe)).port
             await site.link.tell(messages.Unlisten())
             await self._dig(site, from_host=True, entrance=port, target=self._near_port)
         if await _knock(site, [structs.replace(door, port=port)]) == [[]]:
             raise UnreachableError("the tunnel does not lead to the broker. Does sshd allow TCP forwarding?")
         self.routes[site] = f"tcp://{LOOPBACK}:{port}"
 
-    async def _dig(self, site: Site, *, from_host: bool, entrance: int, target: int) -> None:
+    async def _dig(self, site: Remote, *, from_host: bool, entrance: int, target: int) -> None:
         tunnel = ssh.Tunnel(
             site.host, self._plan.ssh_config, from_host=from_host, entrance=entrance, target=target
         )
@@ -237,10 +241,10 @@ class Survey:
         await tunnel.open()
 
 
-async def _knock(site: Site | None, targets: list[messages.Door]) -> list[list[str]]:
+async def _knock(site: Remote | None, targets: list[messages.Probe]) -> list[list[str]]:
     if site is None:
         return await asyncio.to_thread(probe.knock, targets)
-    return await site.link.ask(messages.Knock(targets), list[list[str]])
+    return await site.link.ask(messages.TryProbes(targets), list[list[str]])
 
 
 def _common(lists: list[list[str]], preferred: list[str]) -> str | None:

@@ -100,8 +100,8 @@ def _recovered(directories: Directories) -> Iterator[list[Shard]]:
 
 def _gather(shards: list[Shard], state: int, tensor: Tensor, name: str, span: tuple[int, int]) -> Array:
     parts = []
-    for share in (shard.states[state].share for shard in shards):
-        start, stop = share.spans.get(tensor.index, (0, 0))
+    for span_of_shard in (shard.states[state].span for shard in shards):
+        start, stop = span_of_shard.bounds.get(tensor.index, (0, 0))
         if max(start, span[0]) < min(stop, span[1]):
-            parts.append(share.arrays[tensor.index][name][max(0, span[0] - start) : span[1] - start])
+            parts.append(span_of_shard.arrays[tensor.index][name][max(0, span[0] - start) : span[1] - start])
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, tensor.master), *parts])

@@ -65,7 +65,7 @@ def _restore(store: Store, timers: Timers) -> tuple[Shard, deque[Logged]]:
     meta = msgspec.msgpack.decode(checkpoint.meta, type=_Meta)
     shard = Shard(store.id, timers, meta.ledger)
     for key, state in shard.states.items():
-        for tensor, arrays in state.share.arrays.items():
+        for tensor, arrays in state.span.arrays.items():
             for name, blank in arrays.items():
                 stored = checkpoint.arrays.get(array_name(key, tensor, name))
                 if stored is None or (stored.dtype, stored.shape) != (blank.dtype, blank.shape):
@@ -89,7 +89,7 @@ class Checkpointer:
         due = shard.ledger.index - self._index > ENTRIES
         if not due and (self.journal_bytes > JOURNAL_BYTES or shard.merged_elements > MERGED_ELEMENTS):
             # A large state is not written more often than its journal repays.
-            elements = sum(state.share.elements for state in shard.states.values())
+            elements = sum(state.span.elements for state in shard.states.values())
             due = self.journal_bytes > 8 * elements or shard.merged_elements > 16 * elements
         if due:
             self.take()
@@ -112,7 +112,7 @@ class Checkpointer:
         def copy(key: int, state: ServedState) -> dict[str, Array]:
             return {
                 array_name(key, tensor, name): array.copy()
-                for tensor, arrays in state.share.arrays.items()
+                for tensor, arrays in state.span.arrays.items()
                 for name, array in arrays.items()
             }
 
@@ -124,7 +124,7 @@ class Checkpointer:
                 self._disk.save(checkpoint, keep_from, partial(self._saved, waiting))
 
         for key, state in shard.states.items():
-            state.lane.add(None, partial(copy, key, state), state.share.elements, copied)
+            state.lane.add(None, partial(copy, key, state), state.span.elements, copied)
         copied({})
 
     def _saved(self, waiting: list[Callable[[], None]]) -> None:

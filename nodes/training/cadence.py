@@ -10,7 +10,7 @@ _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ms|s|min|m|h)")
 
 
-class Schedule:
+class Cadence:
     def __init__(self, every: int | str) -> None:
         self._every_steps, self._every_seconds = _parse(every)
         self.steps = 0  # since the last restart

@@ -18,7 +18,7 @@ from ...protocol.errors import RefusedError, UsageError
 from ...runtime.net.keys import require_text
 from ..adapters.base import Adapter, Arrays, adapt
 from ..worker.client import connect
-from .cadence import Schedule
+from .cadence import Cadence
 from .session import Session, check_options
 
 log = logging.getLogger("syncline")
@@ -51,7 +51,7 @@ def join(
     defaults to SYNCLINE_BROKER; with neither, the script trains alone. With `wait=False`, closing does not
     wait for the other workers. `options` are those of `Client.open`.
     """
-    schedule = Schedule(every)
+    cadence = Cadence(every)
     check_options(options)
     adapter = adapt(model)
     require_text(broker=broker)
@@ -59,7 +59,7 @@ def join(
     # A notebook cell that is run again must not leave its earlier self holding up the rounds.
     if earlier := _open_runs.get((id(model), name, address)):
         earlier._leave()
-    run = Run(adapter, schedule, name, address, overlap, check_frozen, wait, options)
+    run = Run(adapter, cadence, name, address, overlap, check_frozen, wait, options)
     _open_runs[id(model), name, address] = run
     return run
 
@@ -70,7 +70,7 @@ class Run:
     def __init__(
         self,
         adapter: Adapter,
-        schedule: Schedule,
+        cadence: Cadence,
         name: str,
         address: str | None,
         overlap: bool,
@@ -78,7 +78,7 @@ class Run:
         wait: bool,
         options: dict[str, Any],
     ) -> None:
-        self._adapter, self._schedule, self._name, self._address = adapter, schedule, name, address
+        self._adapter, self._cadence, self._name, self._address = adapter, cadence, name, address
         self._overlap, self._check_frozen, self._wait, self._options = overlap, check_frozen, wait, options
         self._process = os.getpid()
         self._session: Session | None = None
@@ -92,7 +92,7 @@ class Run:
             log.warning("no broker is configured, so this script trains alone; `syncline run` starts one")
         else:
             self._open_if_possible()
-        schedule.restart(monotonic())
+        cadence.restart(monotonic())
 
     @property
     def version(self) -> int:
@@ -118,7 +118,7 @@ class Run:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
         self._unsent_steps += 1
         self._unsent_samples += samples
-        due = self._schedule.step(monotonic())
+        due = self._cadence.step(monotonic())
 
         if self._session is None and self._address is not None and self._adapter.has_weights():
             self._open(after_first_batch=True)
@@ -127,7 +127,7 @@ class Run:
         arrived = self._travelling and session is not None and session.arrived
         if self._adapter.replicated:
             # Replicas that synced at different steps would wait for each other's gradients for ever.
-            if self._schedule.steps % _REPLICA_STEPS and not self._schedule.enough_steps():
+            if self._cadence.steps % _REPLICA_STEPS and not self._cadence.enough_steps():
                 return False
             due, stopping, pending = self._adapter.any_replica(due, stopping, not arrived)
             arrived = not pending
@@ -235,7 +235,7 @@ class Run:
             self._unsent_steps, self._unsent_samples = steps, samples
             raise
         finally:
-            self._schedule.restart(monotonic())
+            self._cadence.restart(monotonic())
 
     def _land(self) -> None:
         """Apply the sync that is travelling, waiting for it if need be."""

@@ -7,7 +7,7 @@ from ...protocol.layout import Array
 from ...runtime.options import describe, to_wire
 from ...runtime.ranks import world_size
 from ..worker.core import Model
-from ..worker.thread import Portal
+from ..worker.thread import ClientThread
 
 Arrays = Mapping[str, Array]
 
@@ -34,49 +34,49 @@ class Session:
         compared = {tensor: text for tensor, text in frozen.items() if text is not None}
         model = Model(arrays, buffers, compared if len(compared) == len(frozen) else None, dict(aliases))
         self._peers = int(options.get("workers", world_size()))
-        self._portal = portal = Portal(address, None, None)
-        started = portal.start()
+        self._thread = thread = ClientThread(address, None, None)
+        started = thread.start()
         try:
             started.result()
-            portal.block(portal.core.connection.connected())
-            self._handle = portal.block(
-                portal.core.open(name, model, options, {"workers": world_size(), **defaults})
+            thread.block(thread.core.links.connected())
+            self._state = thread.block(
+                thread.core.open(name, model, options, {"workers": world_size(), **defaults})
             )
-            portal.block(self._handle.load_base(arrays))
+            thread.block(self._state.load_base(arrays))
         except BaseException:
             self.close()
             raise
-        self._connection = portal.core.connection
-        self.codec = describe(self._handle.settings.codec)
+        self._links = thread.core.links
+        self.codec = describe(self._state.settings.codec)
 
     @property
     def version(self) -> int:
-        return self._handle.loaded[0]
+        return self._state.loaded[0]
 
     @property
     def weight(self) -> float:
-        return self._handle.loaded[1]
+        return self._state.loaded[1]
 
     @property
     def stopping(self) -> bool:
-        return self._connection.stopping
+        return self._links.stopping
 
     @property
     def arrived(self) -> bool:
         """Whether `end` would not have to wait for the network."""
-        return self._handle.arrived
+        return self._state.arrived
 
     def sync(self, arrays: Arrays, weight: float, loss: float | None) -> None:
-        self._portal.block(self._handle.sync(arrays, weight, loss, drop_if_stale=True))
+        self._thread.block(self._state.sync(arrays, weight, loss, drop_if_stale=True))
 
     def begin(self, arrays: Arrays, weight: float, loss: float | None) -> None:
-        self._portal.block(self._handle.sync(arrays, weight, loss, overlap=True, drop_if_stale=True))
+        self._thread.block(self._state.sync(arrays, weight, loss, overlap=True, drop_if_stale=True))
 
     def end(self, arrays: Arrays) -> None:
-        self._portal.block(self._handle.land(arrays))
+        self._thread.block(self._state.land(arrays))
 
     def finish(self, arrays: Arrays, wait: bool) -> None:
-        self._portal.block(self._handle.finish(arrays, self._peers if wait else 0))
+        self._thread.block(self._state.finish(arrays, self._peers if wait else 0))
 
     def close(self) -> None:
-        self._portal.close().result()
+        self._thread.close().result()

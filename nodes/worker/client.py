@@ -11,8 +11,8 @@ from ...runtime.ranks import world_size
 from ...runtime.timers import Timers
 from ..snapshot import Snapshot
 from .core import Model
-from .state import Handle
-from .thread import Place, Portal
+from .state import OpenState
+from .thread import ClientThread, Place
 
 
 def connect(
@@ -24,44 +24,44 @@ def connect(
     `key` is a key file (SYNCLINE_KEY). `timeout` (SYNCLINE_TIMEOUT) is how many seconds an unreachable
     broker is retried; by default 30 at first, and 600 in mid-run.
     """
-    return Client(Portal(address, key, timeout))
+    return Client(ClientThread(address, key, timeout))
 
 
 class Client:
     """A connection to a broker. Made by `connect`."""
 
-    def __init__(self, _portal: Portal) -> None:
-        self._portal = _portal
+    def __init__(self, _thread: ClientThread) -> None:
+        self._thread = _thread
 
     async def __aenter__(self) -> Self:
-        started = self._portal.start()
+        started = self._thread.start()
         try:
             await asyncio.wrap_future(started)
-            await self._portal.call(self._portal.core.connection.connected())
+            await self._thread.call(self._thread.core.links.connected())
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.wrap_future(self._portal.close())
+        await asyncio.wrap_future(self._thread.close())
 
     @property
     def timers(self) -> Timers:
-        return self._portal.timers
+        return self._thread.timers
 
     @property
     def bytes_sent(self) -> int:
-        return self._portal.core.connection.traffic.sent
+        return self._thread.core.links.traffic.sent
 
     @property
     def bytes_received(self) -> int:
-        return self._portal.core.connection.traffic.received
+        return self._thread.core.links.traffic.received
 
     @property
     def stopping(self) -> bool:
         """True once the broker has been asked to stop: push what is left, and close."""
-        return self._portal.core.connection.stopping
+        return self._thread.core.links.stopping
 
     async def open(self, name: str, init: Mapping[str, Any] | None = None, **options: Any) -> "State":
         """Become a worker on a state. The first `init` to arrive is version 0; without one, wait for it.
@@ -69,77 +69,75 @@ class Client:
         The options are `rule`, `codec`, `mode`, `workers`, `grace` and `staleness`.
         """
         model = None if init is None else Model(init)
-        opening = self._portal.core.open(name, model, options, {"workers": world_size()})
-        return State(self._portal, await self._portal.call(opening))
+        opening = self._thread.core.open(name, model, options, {"workers": world_size()})
+        return State(self._thread, await self._thread.call(opening))
 
     async def observe(self, name: str, *, wait: bool = True) -> "State":
         """Open a state read-only. No round waits for an observer. Without `wait`, the state must exist."""
-        return State(self._portal, await self._portal.call(self._portal.core.observe(name, bool(wait))))
+        return State(self._thread, await self._thread.call(self._thread.core.observe(name, bool(wait))))
 
     async def publish(self, name: str, arrays: Mapping[str, Any]) -> int:
         """Replace a state's values exactly, creating it if need be, and return its version."""
-        return await self._portal.call(self._portal.core.publish(name, arrays))
+        return await self._thread.call(self._thread.core.publish(name, arrays))
 
     async def newer(self, seen: Mapping[str, int], prefix: str = "") -> dict[str, Snapshot]:
         """Every state under `prefix` whose version is above `seen.get(name, 0)`."""
-        return await self._portal.call(self._portal.core.newer(seen, prefix))
+        return await self._thread.call(self._thread.core.newer(seen, prefix))
 
     async def status(self) -> Status:
-        return await self._portal.call(self._portal.core.status(), timed=False)
+        return await self._thread.call(self._thread.core.status(), timed=False)
 
     async def statuses(self) -> AsyncIterator[Status]:
         """The status now, then after each change and at least every second, until the broker is stopped."""
         hints = None
-        while found := await self._portal.call(self._portal.core.next_status(hints), timed=False):
+        while found := await self._thread.call(self._thread.core.next_status(hints), timed=False):
             status, hints = found
             yield status
 
     async def stop(self) -> None:
         """Ask the workers to flush and leave, and wait until the broker has checkpointed and ended."""
-        await self._portal.call(self._portal.core.stop())
+        await self._thread.call(self._thread.core.stop())
 
 
 class State:
     """One opening of a state. Made by `Client.open` or `Client.observe`."""
 
-    def __init__(self, _portal: Portal, _handle: Handle) -> None:
-        self._portal, self._handle = _portal, _handle
+    def __init__(self, _thread: ClientThread, _state: OpenState) -> None:
+        self._thread, self._state = _thread, _state
 
     @property
     def name(self) -> str:
-        return self._handle.name
+        return self._state.name
 
     @property
     def version(self) -> int:
         """The newest version that this opening has heard of."""
-        return self._handle.exchange.seen
+        return self._state.inflight.seen
 
     async def push(self, delta: Mapping[str, Any], weight: float = 1, *, loss: float | None = None) -> int:
         """Return the version that holds the delta, once it is committed. A value may be `Rows`."""
-        return await self._portal.call(self._handle.push(delta, weight, loss))
+        return await self._thread.call(self._state.push(delta, weight, loss))
 
     async def pull(self, rows: Mapping[str, Any] | None = None) -> Snapshot:
         """The newest version, without waiting for a round. `rows={"w": indices}` fetches only those."""
-        return await self._portal.call(self._handle.pull() if rows is None else self._handle.pull_rows(rows))
+        return await self._thread.call(self._state.pull() if rows is None else self._state.pull_rows(rows))
 
     async def sync(self, arrays: Mapping[str, Array], weight: float = 1, *, loss: float | None = None) -> int:
         """Push `arrays` minus the base, write the newest version into them, and return its number."""
-        return await self._portal.call(self._handle.sync(arrays, weight, loss))
+        return await self._thread.call(self._state.sync(arrays, weight, loss))
 
     async def load_base(self, arrays: Mapping[str, Array]) -> int:
         """Overwrite `arrays` with the base, and return its version."""
-        return await self._portal.call(self._handle.load_base(arrays))
+        return await self._thread.call(self._state.load_base(arrays))
 
     async def watch(self) -> AsyncIterator[Snapshot]:
         """The current version, then always the newest, until the last worker has closed."""
         version = NO_VERSION
-        while (
-            snapshot := await self._portal.call(self._handle.next_after(version), timed=False)
-        ) is not None:
+        while (snapshot := await self._thread.call(self._state.next_after(version), timed=False)) is not None:
             version = snapshot.version
             yield snapshot
 
     async def close(self) -> None:
         """Stop being a worker on this state. Leaving the client closes all of its states."""
-        if self._handle.exchange.failure is None:
-            await self._portal.call(self._portal.core.close_state(self._handle))
+        if self._state.inflight.failure is None:
+            await self._thread.call(self._thread.core.close_state(self._state))

@@ -6,23 +6,21 @@ from ...protocol import messages as m
 from ...protocol.errors import Error
 from .delta import Delta
 from .download import Download
-from .links import Connection, state_lost
+from .links import Links, state_lost
 
 _TINY_BYTES = 8192
 
 
-class Exchange:
-    def __init__(
-        self, connection: Connection, name: str, sender: int, role: m.Role, opened: m.Opened
-    ) -> None:
-        self._connection, self._name, self.sender, self.state = connection, name, sender, opened.state
+class InFlight:
+    def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
+        self._links, self._name, self.sender, self.state = links, name, sender, opened.state
         self.role: m.Role = role
         self.seen = opened.version
         self.seq = 0
         self.failure: Error | None = None
         self.delta: Delta | None = None
         self._downloads: list[Download] = []
-        connection.parties[sender] = self
+        links.openings[sender] = self
 
     def resumption(self) -> m.Resume:
         return m.Resume(self.state, self.sender, self.role, self.seen)
@@ -49,23 +47,23 @@ class Exchange:
             download.restart()
 
     def flush(self) -> None:
-        connection = self._connection
-        if not connection.ready or self.failure:
+        links = self._links
+        if not links.ready or self.failure:
             return
         if delta := self.delta:
             for shard, frame in delta.unsent():
                 # A tiny delta shares a packet with its push.
                 tiny = shard == 0 and len(frame) <= _TINY_BYTES and shard not in delta.long_uploads
-                (connection.control if tiny else connection.data[shard]).send_frame(frame)
+                (links.control if tiny else links.data[shard]).send_frame(frame)
             if not delta.announced:
                 delta.announced = True
                 if delta.download:
                     delta.download.restart()
-                    delta.push.fetch = delta.download.fetch(next(connection.ids), self.sender)
-                connection.control.send(delta.push)
+                    delta.push.fetch = delta.download.fetch(next(links.ids), self.sender)
+                links.control.send(delta.push)
         for download in self._downloads:
             if download.request is None:
-                connection.control.send(download.fetch(next(connection.ids), self.sender))
+                links.control.send(download.fetch(next(links.ids), self.sender))
 
     def settle(self, receipt: m.Receipt) -> None:
         if (delta := self.delta) is None or receipt.seq != delta.push.seq:
@@ -112,4 +110,4 @@ class Exchange:
     def end(self, failure: Error) -> None:
         self.failure = self.failure or failure
         self.delta, self._downloads = None, []
-        self._connection.forget(self.sender)
+        self._links.forget(self.sender)

@@ -31,7 +31,7 @@ _EXPLAIN_SECONDS = 10.0
 _POLL_SECONDS = 1.0  # bounds the delay that a lost announcement causes
 
 
-class Party(Protocol):
+class Opening(Protocol):
     """One opening of a state."""
 
     failure: Error | None
@@ -62,14 +62,14 @@ class _Asked:
     reply: m.Request | None = None
 
 
-class Connection:
+class Links:
     def __init__(
         self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None, timers: Timers
     ) -> None:
         self.host, self.address, self._timeout, self.timers = host, address, timeout, timers
         self._identity = structs.replace(identity, client=host.random_id())
         self.calls, self.traffic = Calls(timers), Traffic()
-        self.parties: dict[int, Party] = {}  # by sender
+        self.openings: dict[int, Opening] = {}  # by sender
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
         self.ready = False  # every link is up
@@ -77,7 +77,7 @@ class Connection:
         # Uploads start just past the shard on this machine, so that hosts start on different links.
         self.first_shard = identity.rank
         self._asked: dict[int, _Asked] = {}
-        self._streams: dict[tuple[int, int], tuple[Party, int]] = {}  # (shard, state) -> its fetch
+        self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
         self._fatal: Error | None = None
         self._outage: str | None = None  # set while an outage has lasted too long
         self._down_since = self._explained = host.now()
@@ -102,7 +102,7 @@ class Connection:
 
     # Waiting
 
-    def until(self, condition: Condition, party: Party | None = None) -> Steps[None]:
+    def until(self, condition: Condition, opening: Opening | None = None) -> Steps[None]:
         """Wait for a condition, unless the call is cancelled or the broker is lost first."""
         call = self.calls.current
         if not condition():
@@ -110,23 +110,27 @@ class Connection:
                 self._outage, self._down_since = None, self.host.now()  # a new call tries anew
             yield (
                 lambda: (
-                    condition() or call.cancelled or self._fatal or self._outage or (party and party.failure)
+                    condition()
+                    or call.cancelled
+                    or self._fatal
+                    or self._outage
+                    or (opening and opening.failure)
                 )
             )
             if not condition():
-                self.check(party)
+                self.check(opening)
                 raise UnreachableError(self._outage)
 
-    def within(self, seconds: float, condition: Condition, party: Party | None = None) -> Steps[bool]:
+    def within(self, seconds: float, condition: Condition, opening: Opening | None = None) -> Steps[bool]:
         """As `until`, but False if the time runs out first."""
         deadline = self.host.now() + seconds
         if seconds < math.inf:
             self.host.call_at(deadline + 0.001, self.calls.wake)
-        yield from self.until(lambda: condition() or self.host.now() >= deadline, party)
+        yield from self.until(lambda: condition() or self.host.now() >= deadline, opening)
         return bool(condition())
 
-    def check(self, party: Party | None = None) -> None:
-        if error := self._fatal or (party.failure if party else None):
+    def check(self, opening: Opening | None = None) -> None:
+        if error := self._fatal or (opening.failure if opening else None):
             raise type(error)(str(error))
         if self.calls.current.cancelled:
             raise Cancelled
@@ -145,16 +149,16 @@ class Connection:
         self,
         message: m.Request,
         reply: type[R],
-        party: Party | None = None,
+        opening: Opening | None = None,
         explanation: str | None = None,
         patience: float = math.inf,
     ) -> Steps[R]:
         """Ask, again on each new link, until the leader answers."""
-        self.check(party)
+        self.check(opening)
         asked = self._asked[message.request] = _Asked(self.framed(message), explanation, self.host.now())
         self.control.send_frame(asked.frame)
         try:
-            yield from self.within(patience, lambda: asked.reply, party)
+            yield from self.within(patience, lambda: asked.reply, opening)
         finally:
             del self._asked[message.request]
         if asked.reply is None:
@@ -177,12 +181,12 @@ class Connection:
             )
         return frame
 
-    def news(self, hints: int, party: Party | None = None) -> Steps[None]:
+    def news(self, hints: int, opening: Opening | None = None) -> Steps[None]:
         """Wait until there have been more than `hints` announcements, or for a moment."""
         if not self._wants_hints:
             self._wants_hints = True
             self._subscribe()
-        yield from self.within(_POLL_SECONDS, lambda: self.hints > hints, party)
+        yield from self.within(_POLL_SECONDS, lambda: self.hints > hints, opening)
 
     def _subscribe(self) -> None:
         if self._hint_wire:
@@ -201,12 +205,12 @@ class Connection:
         assert link.welcome
         if link is self.control:
             if self.welcome and self.welcome.cluster != link.welcome.cluster:
-                for party in list(self.parties.values()):
-                    party.lose("The broker was restarted without its directory, or with another")
+                for opening in list(self.openings.values()):
+                    opening.lose("The broker was restarted without its directory, or with another")
             self.welcome = link.welcome
             self._plan_beat()  # the one that was planned may come too late for this broker's liveness
-            for party in self.parties.values():
-                link.send(party.resumption())
+            for opening in self.openings.values():
+                link.send(opening.resumption())
             for asked in self._asked.values():
                 link.send_frame(asked.frame)
             self._subscribe()
@@ -235,17 +239,17 @@ class Connection:
         elif isinstance(message, m.Begin):
             shard = self._shard_of(link)
             self._streams.pop((shard, message.state), None)
-            if (party := self.parties.get(message.sender)) and party.begin(shard, message):
-                self._streams[shard, message.state] = party, message.request
+            if (opening := self.openings.get(message.sender)) and opening.begin(shard, message):
+                self._streams[shard, message.state] = opening, message.request
         elif isinstance(message, m.Receipt):
-            if party := self.parties.get(message.sender):
-                party.settle(message)
+            if opening := self.openings.get(message.sender):
+                opening.settle(message)
         elif isinstance(message, m.Request):
             if asked := self._asked.get(message.request):
                 asked.reply = message
         elif isinstance(message, m.Lost):
-            if party := self.parties.get(message.sender):
-                party.lose(message.text)
+            if opening := self.openings.get(message.sender):
+                opening.lose(message.text)
         elif isinstance(message, m.Waiting):
             logger.warning("%s", "".join(char if char.isprintable() else "?" for char in message.text))
         elif isinstance(message, m.Welcome) and link is self.control:
@@ -254,8 +258,8 @@ class Connection:
         self.calls.wake()
 
     def forget(self, sender: int) -> None:
-        party = self.parties.pop(sender, None)
-        self._streams = {key: stream for key, stream in self._streams.items() if stream[0] is not party}
+        opening = self.openings.pop(sender, None)
+        self._streams = {key: stream for key, stream in self._streams.items() if stream[0] is not opening}
 
     def _shard_of(self, link: Link) -> int:
         return next(shard for shard, known in self.data.items() if known is link)
@@ -282,8 +286,8 @@ class Connection:
         self._interrupt(shard)
 
     def _interrupt(self, shard: int) -> None:
-        for party in self.parties.values():
-            party.interrupt(shard)
+        for opening in self.openings.values():
+            opening.interrupt(shard)
 
     def _missing_shards(self) -> list[int]:
         shards = len(self.welcome.shards) if self.welcome and self._wants_data else 0
@@ -299,8 +303,8 @@ class Connection:
         if was_ready and not self.ready:
             self._down_since = self.host.now()
         if self.ready and not was_ready:
-            for party in list(self.parties.values()):
-                party.flush()
+            for opening in list(self.openings.values()):
+                opening.flush()
 
     # Time
 
@@ -316,7 +320,7 @@ class Connection:
         for link in [self.control, *self.data.values()]:
             link.beat()
         self._judge_outage()
-        if self.parties and self._reported != (self.traffic.sent, self.traffic.received):
+        if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
             self.control.send(m.Report(self.timers.seconds, self.traffic.sent, self.traffic.received))
             self._reported = self.traffic.sent, self.traffic.received
         for asked in self._asked.values():

@@ -14,7 +14,7 @@ from ...runtime.lane import Lane
 from .download import Download
 
 
-class Follower(Protocol):
+class Mirror(Protocol):
     """Moves the caller's arrays along with the replica."""
 
     @property
@@ -42,7 +42,7 @@ class Replica(Download):
         self.weight = 0.0
         self.damaged = False
         self._shared: set[int] = set()
-        self._follower: Follower | None = None
+        self._mirror: Mirror | None = None
         self._stash: list[tuple[int | None, Patch]] | None = None
 
     def fork(self) -> "Replica":
@@ -60,10 +60,10 @@ class Replica(Download):
 
     def pause(self) -> None:
         """Keep arriving frames aside: the caller's arrays are not ours to write."""
-        self._follower, self._stash = None, self._stash or []
+        self._mirror, self._stash = None, self._stash or []
 
-    def resume(self, follower: Follower | None) -> None:
-        stash, self._follower, self._stash = self._stash or [], follower, None
+    def resume(self, mirror: Mirror | None) -> None:
+        stash, self._mirror, self._stash = self._stash or [], mirror, None
         for request, patch in stash:
             self._queue(request, patch)
 
@@ -80,20 +80,20 @@ class Replica(Download):
                 self._lane.add(None, partial(self._unshare, index), len(self.arrays[index]))
         # Chunks of one version never overlap, but rows may overlap anything.
         step = None if patch.pieces and patch.pieces[0].form is Form.ROWS else (request, patch.version)
-        self._lane.add(step, partial(self._apply, patch, self._follower), elements_in(patch.pieces))
+        self._lane.add(step, partial(self._apply, patch, self._mirror), elements_in(patch.pieces))
 
     def _unshare(self, index: int) -> None:
         self.arrays[index] = self.arrays[index].copy()
 
     @np.errstate(all="ignore")  # the caller's arrays may hold anything
-    def _apply(self, patch: Patch, follower: Follower | None) -> None:
-        pieces = joined(patch.pieces) if follower and follower.overwrites else patch.pieces
+    def _apply(self, patch: Patch, mirror: Mirror | None) -> None:
+        pieces = joined(patch.pieces) if mirror and mirror.overwrites else patch.pieces
         for piece, data in split(pieces, patch.data):
             tensor, held = self._layout.tensors[piece.tensor], self.arrays[piece.tensor]
             if piece.form is not Form.ROWS:
                 held = held[piece.start : piece.stop]
             body = data[:-DIGEST_BYTES] if piece.form is Form.DELTA else data
-            if not (follower and follower.follow(tensor, piece, body, held)):
+            if not (mirror and mirror.follow(tensor, piece, body, held)):
                 self._apply_alone(tensor, piece, body, held)
             if piece.form is Form.DELTA and digest(held) != data[-DIGEST_BYTES:].tobytes():
                 self.damaged = True

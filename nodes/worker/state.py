@@ -21,8 +21,8 @@ from ..snapshot import Snapshot, snapshot_of
 from .calls import Condition, Steps, Turns
 from .delta import Delta
 from .download import Download
-from .inflight import Exchange
-from .links import Connection
+from .inflight import InFlight
+from .links import Links
 from .push import Pieces, Pushed, Replacement, tensor_named
 from .replica import FetchedRows, Replica
 from .sync import Local, Synced
@@ -38,17 +38,15 @@ class _Travelling:
     synced: Synced
 
 
-class Handle:
-    def __init__(
-        self, connection: Connection, name: str, sender: int, role: m.Role, opened: m.Opened
-    ) -> None:
-        assert connection.welcome
-        self._connection, self._calls, self.name = connection, connection.calls, name
-        self.exchange = Exchange(connection, name, sender, role, opened)
+class OpenState:
+    def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
+        assert links.welcome
+        self._links, self._calls, self.name = links, links.calls, name
+        self.inflight = InFlight(links, name, sender, role, opened)
         self.settings = resolve(opened.definition.options)
-        self.layout = Layout(opened.definition.tensors, len(connection.welcome.shards))
+        self.layout = Layout(opened.definition.tensors, len(links.welcome.shards))
         self._aliases, self._opened_at = opened.definition.aliases, opened.version
-        self._lane = Lane(connection.host)
+        self._lane = Lane(links.host)
         self._writers, self._readers = Turns(), Turns()
         self._local = Local(name, self.layout, self._aliases)
         self._remainders: dict[int, Array] = {}  # of pushes
@@ -101,33 +99,33 @@ class Handle:
     # Sending
 
     def _until(self, condition: Condition) -> Steps[None]:
-        return self._connection.until(condition, self.exchange)
+        return self._links.until(condition, self.inflight)
 
     def _take_turn(self, my_turn: Condition) -> Steps[None]:
         """Wait for earlier calls, and for the verdict on a delta that one of them left in flight."""
-        self._connection.check(self.exchange)
-        if self.exchange.role == "observer":
+        self._links.check(self.inflight)
+        if self.inflight.role == "observer":
             raise UsageError(f"State {self.name!r} is only observed here. Use client.open() to change it.")
         yield from self._until(my_turn)
-        if earlier := self.exchange.delta:
+        if earlier := self.inflight.delta:
             yield from self._until(lambda: earlier.receipt)
             if earlier.receipt and earlier.receipt.error not in ("", m.STALE) and not self._travelling:
                 logger.warning("A delta that was no longer awaited was refused: %s", earlier.receipt.text)
-        self._connection.check(self.exchange)
+        self._links.check(self.inflight)
 
     def _skip(self) -> None:
-        self._connection.control.send(m.Skip(self.exchange.sender))
+        self._links.control.send(m.Skip(self.inflight.sender))
 
     def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
         """Once this returns, the caller's arrays have been read."""
-        plain, first = self.settings.codec.lossless, self._connection.first_shard
-        delta.encode(self.exchange.state, pieces, fill, plain, self._lane, first, self.exchange.flush)
-        self.exchange.delta = delta
-        self.exchange.flush()
+        plain, first = self.settings.codec.lossless, self._links.first_shard
+        delta.encode(self.inflight.state, pieces, fill, plain, self._lane, first, self.inflight.flush)
+        self.inflight.delta = delta
+        self.inflight.flush()
         yield from self._calls.drain(self._lane)
 
     def _verdict(self, delta: Delta) -> Steps[m.Receipt]:
-        links = self._connection.data
+        links = self._links.data
 
         def delivered() -> bool:
             return all(shard in links and links[shard].delivered for shard in delta.long_uploads)
@@ -162,7 +160,7 @@ class Handle:
                 self._skip()
                 raise
             kernels.prepare(pushed.elements)
-            delta = Delta(self.exchange.next_push(weight))
+            delta = Delta(self.inflight.next_push(weight))
             delta.push.loss, delta.on_commit = loss, pushed.commit
             yield from self._send(delta, pushed.pieces, pushed.fill)
             return (yield from self._committed(delta))
@@ -172,7 +170,7 @@ class Handle:
             yield from self._take_turn(my_turn)
             self._calls.enter("encode")
             replacement = Replacement(self.layout, self.settings, arrays)
-            delta = Delta(self.exchange.next_push(0.0))
+            delta = Delta(self.inflight.next_push(0.0))
             delta.push.replace = True
             yield from self._send(delta, replacement.pieces, replacement.fill)
             return (yield from self._committed(delta))
@@ -201,10 +199,10 @@ class Handle:
                     raise
                 if refusal := (yield from self._land()):
                     logger.warning("A delta that was no longer awaited was refused: %s", refusal)
-                self._connection.check(self.exchange)
+                self._links.check(self.inflight)
                 self._calls.enter("encode")
                 synced = Synced(self.layout, self.settings, self._local, list(base.arrays))
-                delta = Delta(self.exchange.next_push(weight), base)
+                delta = Delta(self.inflight.next_push(weight), base)
                 delta.push.loss = loss
                 delta.push.computed_at = base.version if drop_if_stale else m.NO_VERSION
                 if overlap and self.settings.codec.lossless and any(t.narrow for t in self.layout.tensors):
@@ -237,7 +235,7 @@ class Handle:
         """Whether `land` would not have to wait for the network."""
         travelling, base = self._travelling, self._base
         receipt = travelling.delta.receipt if travelling else None
-        return bool(self.exchange.failure or (receipt and (receipt.error or (base and base.complete))))
+        return bool(self.inflight.failure or (receipt and (receipt.error or (base and base.complete))))
 
     def _let_go(self) -> None:
         self._local.release()
@@ -299,9 +297,9 @@ class Handle:
                 base = yield from self._require_base()
                 yield from self._land()
                 self._calls.enter("wait")
-                finish = m.Finish(next(self._connection.ids), self.exchange.sender, peers)
-                yield from self._connection.request(finish, m.Done, self.exchange)
-                self.exchange.role = "observer"
+                finish = m.Finish(next(self._links.ids), self.inflight.sender, peers)
+                yield from self._links.request(finish, m.Done, self.inflight)
+                self.inflight.role = "observer"
                 yield from self._load_newest(base)
             finally:
                 self._let_go()
@@ -310,11 +308,11 @@ class Handle:
 
     def _catch_up(self, replica: Replica) -> Steps[None]:
         replica.resume(None)
-        self.exchange.fetch(replica)
+        self.inflight.fetch(replica)
         try:
             yield from self._receive(replica, None)
         finally:
-            self.exchange.abandon(replica)
+            self.inflight.abandon(replica)
 
     def _receive(self, replica: Replica, synced: Synced | None) -> Steps[None]:
         replica.resume(synced)
@@ -331,7 +329,7 @@ class Handle:
                 )
                 replica.damaged = False
                 replica.forget()
-                self.exchange.fetch(replica)
+                self.inflight.fetch(replica)
         except Exception:
             replica.pause()
             yield from self._calls.drain(self._lane)
@@ -347,14 +345,14 @@ class Handle:
 
     def pull(self) -> Steps[Snapshot]:
         with self._readers.queued() as my_turn:
-            self._connection.check(self.exchange)
+            self._links.check(self.inflight)
             yield from self._until(my_turn)
             base, replica = self._base, self._pulled
             if base and not self._base_moving and (replica is None or replica.version < base.version):
                 replica = base.fork()
             self._pulled = replica = replica or self._replica()
             yield from self._catch_up(replica)
-            if self._base is None and self.exchange.role == "worker":
+            if self._base is None and self.inflight.role == "worker":
                 yield from self._set_base(replica.fork())
             build = partial(
                 snapshot_of,
@@ -368,44 +366,44 @@ class Handle:
             return (yield from self._calls.compute(self._lane, build, casts))
 
     def pull_rows(self, wanted: Mapping[str, Any]) -> Steps[Snapshot]:
-        self._connection.check(self.exchange)
+        self._links.check(self.inflight)
         if not isinstance(wanted, Mapping):
             raise UsageError(f"rows is a dict such as {{'w': indices}}, not a {type(wanted).__name__}.")
         tensors = {tensor_named(self.name, self.layout, name): indices for name, indices in wanted.items()}
         fetched = FetchedRows(self.layout, {t: checked_indices(t, indices) for t, indices in tensors.items()})
-        self._connection.framed(m.Fetch(0, self.exchange.sender, 0, fetched.rows))
-        self.exchange.fetch(fetched)
+        self._links.framed(m.Fetch(0, self.inflight.sender, 0, fetched.rows))
+        self.inflight.fetch(fetched)
         try:
             yield from self._arrival(fetched)
         finally:
-            self.exchange.abandon(fetched)
+            self.inflight.abandon(fetched)
         assert fetched.answer
         return Snapshot(fetched.arrays(), fetched.version, fetched.answer.weight)
 
     def next_after(self, version: int) -> Steps[Snapshot | None]:
         """The newest version once it is above `version`, or None when no other will come."""
-        connection = self._connection
+        links = self._links
         try:
             while True:
-                hints = connection.hints
-                look = m.Look(next(connection.ids), self.name)
-                found = yield from connection.request(look, m.Versions, self.exchange)
+                hints = links.hints
+                look = m.Look(next(links.ids), self.name)
+                found = yield from links.request(look, m.Versions, self.inflight)
                 if found.versions.get(self.name, m.NO_VERSION) > version:
                     return (yield from self.pull())
                 if found.ended:
                     return None
-                yield from connection.news(hints, self.exchange)
+                yield from links.news(hints, self.inflight)
         except Error as error:
-            if connection.stopped or isinstance(error, UsageError):  # the state or the client was closed
+            if links.stopped or isinstance(error, UsageError):  # the state or the client was closed
                 return None
             raise
 
     # Leaving
 
     def leave(self) -> m.Close:
-        self.exchange.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
+        self.inflight.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
         self._pulled = None
-        return m.Close(next(self._connection.ids), self.exchange.sender)
+        return m.Close(next(self._links.ids), self.inflight.sender)
 
 
 def _numbers(weight: Any, loss: Any) -> tuple[float, float | None]:

@@ -19,7 +19,7 @@ from ...runtime.ranks import rank
 from ...runtime.timers import Timers
 from .calls import Call, Steps
 from .core import WorkerCore
-from .links import Connection
+from .links import Links
 
 logger = logging.getLogger("syncline")
 
@@ -56,7 +56,7 @@ _shared = _SharedThread()
 os.register_at_fork(after_in_child=_shared.reset)
 
 
-class Portal:
+class ClientThread:
     def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
         require_text(address=address, key=key)
         address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
@@ -91,19 +91,19 @@ class Portal:
 
     def _connect(self) -> None:
         self._core = WorkerCore(
-            Connection(self._host, self._target.address, self._hello, self._timeout, self.timers)
+            Links(self._host, self._target.address, self._hello, self._timeout, self.timers)
         )
 
-        connection = self.core.connection
-        self._host.shards = lambda: len(connection.welcome.shards) if connection.welcome else 1
+        links = self.core.links
+        self._host.shards = lambda: len(links.welcome.shards) if links.welcome else 1
 
     def _fail(self, error: Exception) -> None:
         """A job that raised never ends, so its call cannot be left to end by itself."""
         if not isinstance(error, Error):
             logger.error("The client failed.", exc_info=error)
             error = Error(f"The client failed: {error!r}")
-        self.core.connection.close(error)
-        self.core.connection.calls.abort(error)
+        self.core.links.close(error)
+        self.core.links.calls.abort(error)
 
     def _submit(self, call: Call) -> None:
         with self._lock:
@@ -111,11 +111,11 @@ class Portal:
                 raise UsageError(_NOT_CONNECTED)
             if os.getpid() != self._hello.pid:
                 raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
-            self._host.post(self.core.connection.calls.start, call)
+            self._host.post(self.core.links.calls.start, call)
 
     def _cancel(self, call: Call) -> None:
         with suppress(RuntimeError):  # the loop has closed, so the call has ended
-            self._host.post(self.core.connection.calls.cancel, call)
+            self._host.post(self.core.links.calls.cancel, call)
 
     async def call(self, steps: Steps[T], timed: bool = True) -> T:
         """A cancelled call returns only once no thread uses the caller's arrays."""
@@ -179,7 +179,7 @@ class Portal:
 
     def _leave(self) -> None:
         if self._core:
-            self.core.connection.calls.start(Call(self.core.close(), self._release))
+            self.core.links.calls.start(Call(self.core.close(), self._release))
         else:
             self._release()
 

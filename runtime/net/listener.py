@@ -16,7 +16,7 @@ from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
 from .buffers import sendable
 from .keys import Keys, public_key, split_address
-from .sockets import DONTWAIT, LINGER_MS, Context, Reader, make_socket, next_event
+from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
 from .tcp import Tuner, accept_unpaced
 
 _SNDMORE = int(zmq.SNDMORE) | DONTWAIT
@@ -74,10 +74,10 @@ class Listener:
         frame_bytes: int,
     ) -> None:
         self._context, self._loop, self._keys = context, loop, keys
-        self._readers: list[Reader] = []
+        self._readers: list[SocketReader] = []
         self._sockets: list[zmq.Socket[bytes]] = []
         self._files: list[str] = []
-        self._reader: Reader | None = None
+        self._reader: SocketReader | None = None
         self.announce_address = ""
         try:
             if keys:
@@ -85,7 +85,7 @@ class Listener:
                 self._gate = make_socket(context, zmq.REP, "", -1)
                 self._sockets.append(self._gate)
                 self._gate.bind("inproc://zeromq.zap.01")
-                self._readers.append(Reader(loop, self._gate, self._judge))
+                self._readers.append(SocketReader(loop, self._gate, self._judge))
             self._router = self._server(zmq.ROUTER, address, frame_bytes + _CURVE_BYTES * bool(keys))
             self._router.router_mandatory, self._router.sndhwm, self._router.backlog = (
                 1,
@@ -155,7 +155,7 @@ class Listener:
             on_frame(route, frame.buffer if whole else b"")
 
         router = self._router
-        self._reader = Reader(self._loop, router, read)
+        self._reader = SocketReader(self._loop, router, read)
         self._readers.append(self._reader)
 
     def reply(self, route: Hashable, frame: Frame) -> bool:

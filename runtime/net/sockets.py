@@ -53,7 +53,7 @@ def next_event(monitor: zmq.Socket[bytes]) -> tuple[int, int]:
     return struct.unpack("=Hi", monitor.recv_multipart()[0])
 
 
-class Reader:
+class SocketReader:
     """Calls `read` for each message. The socket's descriptor signals edges only, and a send can eat one."""
 
     def __init__(
@@ -109,8 +109,8 @@ class Dealer:
         self._monitor.connect(place)
         self._started = loop.time()
         self._connected = self._ending = False
-        self._reader = Reader(loop, socket, self._read)
-        self._events = Reader(loop, self._monitor, self._read_event)
+        self._reader = SocketReader(loop, socket, self._read)
+        self._events = SocketReader(loop, self._monitor, self._read_event)
         try:
             socket.connect(address)
         except zmq.ZMQError as error:
@@ -197,7 +197,7 @@ class Subscriber:
         socket.subscribe(b"")
         with suppress(zmq.ZMQError):
             socket.connect(address)
-        self._reader = Reader(loop, socket, self._read)
+        self._reader = SocketReader(loop, socket, self._read)
 
     def _read(self) -> None:
         self._socket.recv(DONTWAIT)

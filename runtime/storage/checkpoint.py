@@ -35,7 +35,7 @@ class Checkpoint:
     arrays: dict[str, NDArray[Any]]
 
 
-class _Tensor(msgspec.Struct):
+class _TensorHeader(msgspec.Struct):
     dtype: str
     shape: tuple[int]
     data_offsets: tuple[int, int]
@@ -68,7 +68,7 @@ def _header_of(tensors: dict[str, NDArray[Any]], labels: dict[str, str]) -> byte
         dtype = _DTYPE_NAMES.get(array.dtype.newbyteorder("<"))
         if dtype is None or array.ndim != 1:
             raise StorageError(f"A checkpoint cannot hold {name!r}, a {array.dtype}{list(array.shape)}.")
-        entries[name] = _Tensor(dtype, (array.size,), (offset, offset + array.nbytes))
+        entries[name] = _TensorHeader(dtype, (array.size,), (offset, offset + array.nbytes))
         offset += array.nbytes
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
@@ -103,12 +103,14 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, dict[str, str]]:
     return Checkpoint(meta, {name.removeprefix(_PREFIX): array for name, array in tensors.items()}), labels
 
 
-def _parse_header(path: Path, header: bytes, data_bytes: int) -> tuple[dict[str, str], dict[str, _Tensor]]:
+def _parse_header(
+    path: Path, header: bytes, data_bytes: int
+) -> tuple[dict[str, str], dict[str, _TensorHeader]]:
     """Accept only tensors that tile the file, so a damaged size can never be allocated."""
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         labels = msgspec.json.decode(raw.pop("__metadata__", b"{}"), type=dict[str, str])
-        entries = {name: msgspec.json.decode(entry, type=_Tensor) for name, entry in raw.items()}
+        entries = {name: msgspec.json.decode(entry, type=_TensorHeader) for name, entry in raw.items()}
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise damaged(path, "its header cannot be parsed") from None
     offset = 0

@@ -61,7 +61,7 @@ def broker(random, cases, scratch):
             good = Worker(world, "good")
             state = good.open("good", {"w": np.zeros(50)}, rule="sum")
             for turn in range(1, _CONVERSATIONS_PER_CLUSTER + 1):
-                _converse(random, world, random.choice(scripts[shards]), state.exchange.state, outcomes)
+                _converse(random, world, random.choice(scripts[shards]), state.inflight.state, outcomes)
                 assert good.do(state.push({"w": np.ones(50)}), 1) == turn
                 good.do(good.core.status(), 1)
             world.clock.run(70)  # until what was abandoned has expired

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from simulation.world import Worker, World
 
-from syncline.nodes.broker.shard.merge import Share
+from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.worker.calls import Cancelled
 from syncline.nodes.worker.core import Model
 from syncline.protocol import layout
@@ -235,7 +235,7 @@ def test_nobody_is_evicted_while_one_sync_outlasts_five_liveness_timeouts(world,
     assert [synced.result for synced in syncs] == [1, 1]
     assert all((model["w"] == 2).all() for model in models)
     assert "Lost" not in caplog.text
-    assert slow.core.connection.traffic.sent < 1.1 * 4 * size
+    assert slow.core.links.traffic.sent < 1.1 * 4 * size
 
 
 @pytest.mark.parametrize("direction", ["up", "down", "up down"])
@@ -320,7 +320,7 @@ def test_a_delta_whose_sender_was_away_for_long_is_sent_again_and_counts_once(sh
     sharded.clock.run(1)
     sharded.network.partition("a", None, 199)
     assert sharded.wait(pushed, 210) == 1
-    assert a.state.exchange.seq == 3  # the first values, the delta that expired, and the same again
+    assert a.state.inflight.seq == 3  # the first values, the delta that expired, and the same again
     assert list(a.do(a.state.pull())["w"]) == [1, 1, 1, 1]
 
 
@@ -351,7 +351,7 @@ def test_a_state_too_large_for_the_machine_is_refused_before_it_is_logged(world)
     def no_memory(*_):
         raise MemoryError
 
-    world.set(Share, "__init__", no_memory)
+    world.set(Span, "__init__", no_memory)
     with pytest.raises(LimitError, match="more shards"):
         Member(world, "a")
     assert not world.brokers[0].core.shard.ledger.states
@@ -361,7 +361,7 @@ def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(shard
     a, operator = Member(sharded, "a"), Worker(sharded, "operator")
     stopped = operator.start(operator.core.stop())
     sharded.clock.run(100)
-    assert a.core.connection.stopping
+    assert a.core.links.stopping
     assert sharded.wait(a.push()) == 1
     assert 20 <= seconds_until(sharded, stopped) < 23  # the next beat, the last words and the checkpoint
     sharded.clock.run(1)
@@ -377,7 +377,7 @@ def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(shard
 def test_a_broker_that_never_answers_is_an_error_after_the_timeout(timeout, allowed):
     with World() as world:
         a = Worker(world, "a", timeout=timeout)
-        connecting = a.start(a.core.connection.connected())
+        connecting = a.start(a.core.links.connected())
         assert seconds_until(world, connecting) == pytest.approx(allowed, abs=0.1)
     assert isinstance(connecting.error, UnreachableError)
     assert f"tcp://shard0:7700: nothing is listening there. Gave up after {allowed} s" in str(

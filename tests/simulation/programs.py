@@ -169,8 +169,8 @@ class _Trained:
     """A syncing user's arrays. They must always be a version, plus the training that has not been sent."""
 
     def __init__(self, referee, handle, arrays):
-        self._referee, self._handle, self.arrays = referee, handle, arrays
-        self._sender = handle.exchange.sender
+        self._referee, self._state, self.arrays = referee, handle, arrays
+        self._sender = handle.inflight.sender
         self._trained, self._stale = 0.0, 0
 
     def train(self, step):
@@ -180,7 +180,7 @@ class _Trained:
 
     def check(self, landed=True, exact=False):
         """Returns whether a stale delta has been dropped since the last check."""
-        version, referee = self._handle.loaded[0], self._referee
+        version, referee = self._state.loaded[0], self._referee
         sent = referee.sent(self._sender, version)
         dropped = landed and referee.stale[self._sender] > self._stale
         if dropped:

@@ -85,15 +85,15 @@ class Referee:
         execute(shard, order)
         if logged and isinstance(commit := logged.entry, m.Commit):
             served = shard.states[commit.state]
-            served.lane.then(partial(self._merged, commit, served.share))
+            served.lane.then(partial(self._merged, commit, served.span))
 
-    def _merged(self, commit, share):
+    def _merged(self, commit, span):
         history = self._by_key[commit.state]
         places, values, remainders = [], [], []
-        for index, (start, stop) in share.spans.items():
+        for index, (start, stop) in span.bounds.items():
             places += range(history.starts[index] + start, history.starts[index] + stop)
-            values.append(share.arrays[index]["values"])
-            remainders.append(share.arrays[index].get("remainder", np.zeros(stop - start)))
+            values.append(span.arrays[index]["values"])
+            remainders.append(span.arrays[index].get("remainder", np.zeros(stop - start)))
         if places:
             history.merged(
                 commit.version, np.array(places), np.concatenate(values), np.concatenate(remainders)

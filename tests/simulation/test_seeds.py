@@ -15,7 +15,7 @@ from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.worker.download import Download
-from syncline.nodes.worker.inflight import Exchange
+from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
 from syncline.nodes.worker.sync import Synced
 from syncline.protocol.messages import EXPIRED
@@ -74,7 +74,7 @@ def checkpoints_trim_deltas_that_still_wait(plant):
 
 
 def nothing_is_resent(plant):
-    plant(Exchange, "interrupt", lambda exchange, shard: None)
+    plant(InFlight, "interrupt", lambda inflight, shard: None)
 
 
 def a_download_ends_with_its_first_shard(plant):
@@ -83,7 +83,7 @@ def a_download_ends_with_its_first_shard(plant):
         "complete",
         property(lambda self: self.answer and self.answer.version in self._held.values()),
     )
-    plant(Exchange, "_retire", lambda exchange, download: None)
+    plant(InFlight, "_retire", lambda inflight, download: None)
 
 
 def push_forgets_its_remainder(plant):

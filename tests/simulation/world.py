@@ -10,7 +10,7 @@ from syncline.nodes.broker.recovery import recover
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.worker.calls import Call
 from syncline.nodes.worker.core import Model, WorkerCore
-from syncline.nodes.worker.links import Connection
+from syncline.nodes.worker.links import Links
 from syncline.protocol.messages import PROTOCOL, Hello
 from syncline.runtime.limits import Limits
 from syncline.runtime.storage import files, journal, store
@@ -129,7 +129,7 @@ class Worker(Process):
         super().__init__(name, world.clock, world.network)
         self._world = world
         hello = Hello(PROTOCOL, name=name, rank=rank, host=name, pid=self.random_id(), run=run)
-        self.core = WorkerCore(Connection(self, LEADER, hello, timeout, Timers(self.now)))
+        self.core = WorkerCore(Links(self, LEADER, hello, timeout, Timers(self.now)))
         self.pending = []
 
     def start(self, steps, then=None):
@@ -143,11 +143,11 @@ class Worker(Process):
 
         pending.call = Call(steps, done)
         self.pending.append(pending)
-        self.enter(partial(self.core.connection.calls.start, pending.call))
+        self.enter(partial(self.core.links.calls.start, pending.call))
         return pending
 
     def cancel(self, pending):
-        self.call_at(0, partial(self.core.connection.calls.cancel, pending.call))
+        self.call_at(0, partial(self.core.links.calls.cancel, pending.call))
 
     def do(self, steps, seconds=60):
         return self._world.wait(self.start(steps), seconds)

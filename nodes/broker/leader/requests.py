@@ -17,7 +17,7 @@ from ....runtime import options
 from ....runtime.host import Host
 from ....runtime.limits import Limits, enforce
 from ..peer import Peer
-from ..shard.merge import Share
+from ..shard.merge import Span
 from .log import Follower, Log
 from .state import LedState, Sender
 
@@ -30,7 +30,7 @@ _ANNOUNCE_SECONDS = 0.02
 
 
 @dataclass
-class Client:
+class Caller:
     peer: Peer
     senders: dict[int, Sender] = field(default_factory=dict)
     report: m.Report = field(default_factory=lambda: m.Report({}, 0, 0))
@@ -49,10 +49,10 @@ class Leader:
     ) -> None:
         self._host, self.log, self._greeting, self._limits = host, log, greeting, limits
         self._announce, self._status, self._stopped = announce, status, stopped
-        self.clients: dict[int, Client] = {}
+        self.clients: dict[int, Caller] = {}
         self.states: dict[str, LedState] = {}
         self._by_key: dict[int, LedState] = {}
-        self._parked: dict[str, list[tuple[Client, m.Open]]] = {}  # opens of states that do not exist yet
+        self._parked: dict[str, list[tuple[Caller, m.Open]]] = {}  # opens of states that do not exist yet
         self._unannounced: set[int] = set()
         self._announcing = False
         self.stop_deadline: float | None = None
@@ -84,7 +84,7 @@ class Leader:
 
     def add_client(self, peer: Peer) -> None:
         enforce(self._limits, "workers", "The number of connected workers", len(self.clients) + 1)
-        self.clients[peer.hello.client] = Client(peer)
+        self.clients[peer.hello.client] = Caller(peer)
         self._welcome(peer)
 
     def remove_client(self, peer: Peer, returning: bool) -> None:
@@ -159,7 +159,7 @@ class Leader:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
 
     def _from_sender(
-        self, client: Client, sender: Sender, message: m.Push | m.Fetch | m.Skip | m.Finish | m.Close
+        self, client: Caller, sender: Sender, message: m.Push | m.Fetch | m.Skip | m.Finish | m.Close
     ) -> None:
         state = sender.state
         if isinstance(message, m.Push):
@@ -176,7 +176,7 @@ class Leader:
             self._detach(client, sender, clean=True)
             self._reply(client.peer, m.Done(message.request))
 
-    def _attach(self, client: Client, state: LedState, sender: int, role: m.Role) -> None:
+    def _attach(self, client: Caller, state: LedState, sender: int, role: m.Role) -> None:
         if sender in client.senders:
             return
         if sender in state.senders:
@@ -184,12 +184,12 @@ class Leader:
         client.senders[sender] = Sender(sender, client.peer, role, state)
         state.attach(client.senders[sender])
 
-    def _detach(self, client: Client, sender: Sender, *, clean: bool, returning: bool = False) -> None:
+    def _detach(self, client: Caller, sender: Sender, *, clean: bool, returning: bool = False) -> None:
         del client.senders[sender.id]
         sender.state.detach(sender, clean=clean, returning=returning)
         self._unpark(sender.state.record.name)
 
-    def _open(self, client: Client, request: m.Open) -> None:
+    def _open(self, client: Caller, request: m.Open) -> None:
         try:
             state = self._find_or_create(client, request)
             if state is None:
@@ -203,7 +203,7 @@ class Leader:
             m.Opened(request.request, state.key, record.definition, record.version, record.weight),
         )
 
-    def _find_or_create(self, client: Client, request: m.Open) -> LedState | None:
+    def _find_or_create(self, client: Caller, request: m.Open) -> LedState | None:
         """None while the state is still to be made by somebody else."""
         name, ours = request.name, request.definition
         enforce(self._limits, "name_length", "The length of the state's name", len(name))
@@ -227,7 +227,7 @@ class Leader:
         self._check_size(ours, new=state is None)
         try:
             # Once the state is in the log, every restart would fail the same way.
-            Share(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings)
+            Span(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings)
         except MemoryError:
             raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
         key = self._host.random_id()
@@ -248,7 +248,7 @@ class Leader:
             if not client.peer.gone:
                 self._open(client, request)
 
-    def _resume(self, client: Client, resume: m.Resume) -> None:
+    def _resume(self, client: Caller, resume: m.Resume) -> None:
         state = self._by_key.get(resume.state)
         if state is None or (state.record.version == m.NO_VERSION and state.has_creator):
             problem = "The broker no longer has this state"

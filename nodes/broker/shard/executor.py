@@ -13,7 +13,7 @@ from ....runtime.timers import Timers
 from ..ledger import Ledger
 from ..peer import Peer
 from .staging import Part, Source, Staging, check_upload
-from .state import Follower, ServedState
+from .state import Reader, ServedState
 
 _HEAD_START_BYTES = 256 << 10
 
@@ -81,7 +81,7 @@ class Shard:
                 "The size of uncommitted deltas",
                 self._staged_bytes + len(frame),
             )
-            check_upload(upload, staging, state.share.tensors, state.share.spans, state.settings)
+            check_upload(upload, staging, state.span.tensors, state.span.bounds, state.settings)
             # A part is read back from the end of its record.
             if bytes(frame[len(frame) - len(upload.data) :][:64]) != bytes(upload.data[:64]):
                 raise ProtocolError("A delta was malformed: data must be a message's last field.")
@@ -159,21 +159,21 @@ class Shard:
     # Following the log
 
     def execute(self, order: Order) -> None:
-        followers: dict[int, list[Follower]] = {}
+        readers: dict[int, list[Reader]] = {}
         for serve in order.serves:
             if peer := self.peers.get(serve.client):
-                followers.setdefault(serve.state, []).append((peer.channel, serve.fetch))
+                readers.setdefault(serve.state, []).append((peer.channel, serve.fetch))
         if order.logged:
-            self._apply(order.logged, followers)
-        for state, own in followers.items():
+            self._apply(order.logged, readers)
+        for state, own in readers.items():
             if state in self.states and self.states[state].takes_part:
                 for channel, fetch in own:
                     self.states[state].serve(channel, fetch)
 
-    def _apply(self, logged: Logged, followers: dict[int, list[Follower]]) -> None:
+    def _apply(self, logged: Logged, readers: dict[int, list[Reader]]) -> None:
         entry = logged.entry
         if isinstance(entry, Commit):
-            return self._merge(logged, entry, followers.pop(entry.state, []))
+            return self._merge(logged, entry, readers.pop(entry.state, []))
         self.ledger.apply(logged)
         if isinstance(entry, Drop):
             if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
@@ -192,7 +192,7 @@ class Shard:
             state, record, self.ledger.shards, self.index, self._host, self._timers
         )
 
-    def _merge(self, logged: Logged, commit: Commit, followers: list[Follower]) -> None:
+    def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:
         state, index = self.states[commit.state], self.index
         sources: list[Source] = []
         used = []
@@ -208,7 +208,7 @@ class Shard:
                 sources += staging.sources(delta.share)
         self.ledger.apply(logged)
         if state.takes_part:
-            self.merged_elements += state.merge(commit, sources, followers)
+            self.merged_elements += state.merge(commit, sources, readers)
         state.lane.then(partial(self._merged, used))
 
     def _merged(self, used: list[Staging]) -> None:

@@ -32,14 +32,14 @@ from .staging import Source
 _SORT_PREFIX_BYTES = 64
 
 
-class Job(NamedTuple):
+class FrameJob(NamedTuple):
     step: int | None  # jobs of one step touch different elements
     work: Callable[[], Frame]
     elements: int
 
 
-class Plan(NamedTuple):
-    jobs: list[Job]
+class PatchPlan(NamedTuple):
+    jobs: list[FrameJob]
     size: int  # bytes of data in the frames that the jobs will return
 
 
@@ -51,23 +51,23 @@ def arrays_for(tensor: Tensor, settings: Settings) -> list[str]:
     return ["values", *remainder, *(f"slot{number}" for number in range(settings.rule.slots))]
 
 
-class Share:
+class Span:
     def __init__(self, state: int, layout: Layout, shard: int, settings: Settings) -> None:
         self._state, self._settings = state, settings
         self.tensors = layout.tensors
-        self.spans = layout.spans.get(shard, {})
+        self.bounds = layout.spans.get(shard, {})
         self.arrays = {
             index: {
                 name: np.zeros(stop - start, self.tensors[index].master)
                 for name in arrays_for(self.tensors[index], settings)
             }
-            for index, (start, stop) in self.spans.items()
+            for index, (start, stop) in self.bounds.items()
         }
-        self.elements = sum(stop - start for start, stop in self.spans.values())
+        self.elements = sum(stop - start for start, stop in self.bounds.values())
         self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
 
     def _chunk(self, piece: Piece) -> list[Array]:
-        origin = self.spans[piece.tensor][0]
+        origin = self.bounds[piece.tensor][0]
         return [
             array[piece.start - origin : piece.stop - origin] for array in self.arrays[piece.tensor].values()
         ]
@@ -75,7 +75,7 @@ class Share:
     def _value_piece(self, index: int, start: int, stop: int) -> Piece:
         return Piece(index, start, stop, Form.VALUE, (stop - start) * self.tensors[index].master.itemsize)
 
-    def _plan(self, version: int, *steps: tuple[Iterable[Piece], Fill, int]) -> Plan:
+    def _plan(self, version: int, *steps: tuple[Iterable[Piece], Fill, int]) -> PatchPlan:
         """Number the frames of one patch. It has at least one, which tells a worker that it is complete."""
         groups = [
             (number, batch, fill, passes)
@@ -85,27 +85,27 @@ class Share:
         jobs = []
         for part, (number, batch, fill, passes) in enumerate(groups):
             patch = Patch(self._state, version, part, part == len(groups) - 1, batch, NO_DATA)
-            jobs.append(Job(number, partial(_build, patch, fill), passes * elements_in(batch)))
-        return Plan(jobs, sum(piece.size for _, batch, _, _ in groups for piece in batch))
+            jobs.append(FrameJob(number, partial(_build, patch, fill), passes * elements_in(batch)))
+        return PatchPlan(jobs, sum(piece.size for _, batch, _, _ in groups for piece in batch))
 
     # Reading
 
-    def plan_whole(self, version: int) -> Plan:
+    def plan_whole(self, version: int) -> PatchPlan:
         pieces = (
-            self._value_piece(index, *chunk) for index, span in self.spans.items() for chunk in chunks(*span)
+            self._value_piece(index, *chunk) for index, span in self.bounds.items() for chunk in chunks(*span)
         )
         return self._plan(version, (pieces, self._read_chunk, 1))
 
     def _read_chunk(self, piece: Piece, data: Array) -> None:
         data[:] = self._chunk(piece)[0].view(np.uint8)
 
-    def plan_rows(self, version: int, wanted: dict[int, bytes]) -> Plan:
+    def plan_rows(self, version: int, wanted: dict[int, bytes]) -> PatchPlan:
         found = [
             (piece, own)
             for index, indices in wanted.items()
-            if index in self.spans
+            if index in self.bounds
             for piece, own, _ in rows.cut(
-                self.tensors[index], np.frombuffer(indices, rows.INDEX), self.spans[index]
+                self.tensors[index], np.frombuffer(indices, rows.INDEX), self.bounds[index]
             )
         ]
         indices_of = {id(piece): own for piece, own in found}
@@ -116,7 +116,7 @@ class Share:
         return self._plan(version, ([piece for piece, _ in found], fill, 1))
 
     def _positions(self, piece: Piece, indices: Array) -> Array:
-        return rows.positions(self.tensors[piece.tensor], piece, indices) - self.spans[piece.tensor][0]
+        return rows.positions(self.tensors[piece.tensor], piece, indices) - self.bounds[piece.tensor][0]
 
     def _read_rows(self, piece: Piece, indices: Array, data: Array) -> None:
         out_indices, out_values = rows.unpack(self.tensors[piece.tensor], piece, data)
@@ -125,7 +125,7 @@ class Share:
 
     # Merging
 
-    def plan_merge(self, version: int, sources: Iterable[Source], count: int, replace: bool) -> Plan:
+    def plan_merge(self, version: int, sources: Iterable[Source], count: int, replace: bool) -> PatchPlan:
         """Apply `count` deltas, of which `sources` are this shard's pieces, and encode the patch."""
         by_chunk: dict[tuple[int, int], list[Source]] = {}
         sparse: list[Source] = []
@@ -151,7 +151,7 @@ class Share:
             # Rows are added after the chunks are merged, and before the first of them is read back.
             at = next(number for number, job in enumerate(plan.jobs) if job.step == 1)
             elements = 4 * elements_in(source.piece for source in sparse)
-            plan.jobs[at] = Job(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
+            plan.jobs[at] = FrameJob(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
         return plan
 
     def _patch_piece(self, piece: Piece, replace: bool) -> Piece:

@@ -16,13 +16,13 @@ from ....runtime.net.channel import Channel
 from ....runtime.options import resolve
 from ....runtime.timers import Timers
 from ..ledger import StateRecord
-from .merge import Plan, Share
+from .merge import PatchPlan, Span
 from .staging import Source
 
 _MOST_PATCHES = 256
 
-Follower = tuple[Channel, Fetch]
-_Opening = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
+Reader = tuple[Channel, Fetch]
+_StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
 
 
 @dataclass
@@ -42,7 +42,7 @@ class ServedState:
         self.settings = resolve(record.definition.options)
         layout = Layout(record.definition.tensors, shards)
         self.takes_part = shard in layout.spans
-        self.share = Share(state, layout, shard, self.settings)
+        self.span = Span(state, layout, shard, self.settings)
         self.lane = Lane(host)
         self._patches: deque[_Frames] = deque()  # the newest versions', together no larger than the share
         self._patch_bytes = 0
@@ -50,23 +50,23 @@ class ServedState:
         self._steps = 0
         kernels.prepare(layout.elements)
 
-    def merge(self, commit: Commit, sources: Iterable[Source], followers: list[Follower]) -> int:
+    def merge(self, commit: Commit, sources: Iterable[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
-        plan = self.share.plan_merge(commit.version, sources, len(commit.deltas), commit.replace)
+        plan = self.span.plan_merge(commit.version, sources, len(commit.deltas), commit.replace)
         patch = _Frames(commit.version, plan.size)
         self._whole = None
         self._patches.append(patch)
         self._patch_bytes += patch.size
         while len(self._patches) > 1 and (
-            self._patch_bytes > self.share.nbytes or len(self._patches) > _MOST_PATCHES
+            self._patch_bytes > self.span.nbytes or len(self._patches) > _MOST_PATCHES
         ):
             self._patch_bytes -= self._patches.popleft().size
-        listeners: dict[Channel, _Opening] = {}
+        listeners: dict[Channel, _StreamStart] = {}
         others = []
-        for channel, fetch in followers:
+        for channel, fetch in readers:
             # A link carries one stream of a state at a time.
             if channel not in listeners and (missing := self._missing_patches(fetch)):
-                listeners[channel] = self._opening(channel, fetch, missing[:-1], whole=False)
+                listeners[channel] = self._stream_start(channel, fetch, missing[:-1], whole=False)
             else:
                 others.append((channel, fetch))
         self._run(plan, patch, listeners, "merge")
@@ -77,17 +77,17 @@ class ServedState:
     def serve(self, channel: Channel, fetch: Fetch) -> None:
         version = self._record.version
         if fetch.rows is not None:
-            listeners = {channel: self._opening(channel, fetch, [], whole=True)}
-            self._run(self.share.plan_rows(version, fetch.rows), _Frames(version, 0), listeners, "encode")
+            listeners = {channel: self._stream_start(channel, fetch, [], whole=True)}
+            self._run(self.span.plan_rows(version, fetch.rows), _Frames(version, 0), listeners, "encode")
         elif (missing := self._missing_patches(fetch)) is not None:
-            self.lane.then(self._opening(channel, fetch, missing, whole=False))
+            self.lane.then(self._stream_start(channel, fetch, missing, whole=False))
         elif self._whole:
-            self.lane.then(self._opening(channel, fetch, [self._whole], whole=True))
+            self.lane.then(self._stream_start(channel, fetch, [self._whole], whole=True))
         else:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
-            self._whole = _Frames(version, self.share.nbytes)
-            listeners = {channel: self._opening(channel, fetch, [], whole=True)}
-            self._run(self.share.plan_whole(version), self._whole, listeners, "encode")
+            self._whole = _Frames(version, self.span.nbytes)
+            listeners = {channel: self._stream_start(channel, fetch, [], whole=True)}
+            self._run(self.span.plan_whole(version), self._whole, listeners, "encode")
 
     def drop_cache(self) -> None:
         self._whole = None
@@ -98,7 +98,9 @@ class ServedState:
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
-    def _opening(self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool) -> _Opening:
+    def _stream_start(
+        self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool
+    ) -> _StreamStart:
         begin = Begin(
             fetch.request, self._state, fetch.sender, self._record.version, self._record.weight, whole
         )
@@ -111,14 +113,16 @@ class ServedState:
 
         return send
 
-    def _run(self, plan: Plan, into: _Frames, listeners: dict[Channel, _Opening], phase: str) -> None:
+    def _run(
+        self, plan: PatchPlan, into: _Frames, listeners: dict[Channel, _StreamStart], phase: str
+    ) -> None:
         def done(result: tuple[Frame, float]) -> None:
             frame, seconds = result
             self._timers._charge(phase, seconds)
             into.frames.append(frame)
-            for channel, opening in listeners.items():
+            for channel, start in listeners.items():
                 if len(into.frames) == 1:
-                    opening()  # only now, so that one packet and one wake-up serve both
+                    start()  # only now, so that one packet and one wake-up serve both
                 channel.send_frame(frame)
 
         self._steps += 1

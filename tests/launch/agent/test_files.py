@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from syncline.launch.agent import transfer
 from syncline.launch.agent.children import MAX_LINE_BYTES, Lines
-from syncline.launch.agent.messages import Piece
+from syncline.launch.agent.messages import FilePiece
 from syncline.protocol.errors import UsageError
 
 
@@ -69,5 +69,5 @@ def test_files_arrive_whole_with_their_names_and_modes(tmp_path, size):
 def test_a_piece_cannot_be_written_outside_its_directory(tmp_path):
     for name in ("../escaped", f"{tmp_path}/escaped"):
         with pytest.raises(UsageError, match="lies outside"):
-            transfer.write_pieces(tmp_path / "copy", [Piece(name.encode(), 0, b"", 0o600, True)], False)
+            transfer.write_pieces(tmp_path / "copy", [FilePiece(name.encode(), 0, b"", 0o600, True)], False)
     assert not (tmp_path / "escaped").exists()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from syncline.launch.cli.flags import Flags, make_plan
 from syncline.launch.hosts import slurm, ssh
-from syncline.launch.hosts.hostfile import Host, parse_hosts, read_hostfile
+from syncline.launch.hosts.hostfile import HostEntry, parse_hosts, read_hostfile
 from syncline.protocol.errors import UsageError
 from syncline.runtime.net.keys import Keys
 
@@ -30,21 +30,21 @@ def placed(**flags):
 @pytest.mark.parametrize(
     ("line", "host"),
     [
-        ("gpu", Host("gpu")),
-        ("gpu slots=2", Host("gpu", 2)),
-        ("gpu:2", Host("gpu", 2)),
-        ("gpu:22", Host("gpu", 22)),
-        ("user@gpu.example.org:3", Host("user@gpu.example.org", 3)),
-        ("an_ssh-alias", Host("an_ssh-alias")),
-        ("  gpu\tSlots = 4 max_slots=8  # the big one", Host("gpu", 4)),
-        ("gpu\N{NO-BREAK SPACE}slots=2", Host("gpu", 2)),
-        ("2001:db8::1", Host("2001:db8::1")),
-        ("[2001:db8::1]:2", Host("2001:db8::1", 2)),
+        ("gpu", HostEntry("gpu")),
+        ("gpu slots=2", HostEntry("gpu", 2)),
+        ("gpu:2", HostEntry("gpu", 2)),
+        ("gpu:22", HostEntry("gpu", 22)),
+        ("user@gpu.example.org:3", HostEntry("user@gpu.example.org", 3)),
+        ("an_ssh-alias", HostEntry("an_ssh-alias")),
+        ("  gpu\tSlots = 4 max_slots=8  # the big one", HostEntry("gpu", 4)),
+        ("gpu\N{NO-BREAK SPACE}slots=2", HostEntry("gpu", 2)),
+        ("2001:db8::1", HostEntry("2001:db8::1")),
+        ("[2001:db8::1]:2", HostEntry("2001:db8::1", 2)),
         (
             "gpu python=~/env/bin/python dir='/data/my run'",
-            Host("gpu", None, "~/env/bin/python", "/data/my run"),
+            HostEntry("gpu", None, "~/env/bin/python", "/data/my run"),
         ),
-        ("gpu address=192.0.2.1 shard=No", Host("gpu", address="192.0.2.1", shard=False)),
+        ("gpu address=192.0.2.1 shard=No", HostEntry("gpu", address="192.0.2.1", shard=False)),
     ],
 )
 def test_a_hostfile_line_means_what_it_does_to_open_mpi_horovod_and_deepspeed(read, line, host):
@@ -55,11 +55,15 @@ def test_a_hostfile_line_means_what_it_does_to_open_mpi_horovod_and_deepspeed(re
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_comments_blank_lines_and_any_line_ending_are_read(read, newline, encoding):
     text = newline.join(["a slots=2", "", "# b", "   ", "c:3", ""])
-    assert read(text.encode(encoding)) == [Host("a", 2), Host("c", 3)]
+    assert read(text.encode(encoding)) == [HostEntry("a", 2), HostEntry("c", 3)]
 
 
 def test_a_host_that_is_listed_again_gains_slots(read):
-    assert read("a\nb\nA\na:2 dir=/x\nuser@a") == [Host("a", 4, directory="/x"), Host("b"), Host("user@a")]
+    assert read("a\nb\nA\na:2 dir=/x\nuser@a") == [
+        HostEntry("a", 4, directory="/x"),
+        HostEntry("b"),
+        HostEntry("user@a"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,7 @@ def test_the_path_of_a_python_stays_text_in_the_remote_shell(tmp_path):
     python = tmp_path / "it's $HOME; `x`"
     python.write_text('#!/bin/sh\necho "$0"\n')
     python.chmod(0o700)
-    remote_command = ssh.agent_command(Host("a", python=str(python)), None)[-1]
+    remote_command = ssh.agent_command(HostEntry("a", python=str(python)), None)[-1]
     assert subprocess.check_output(["sh", "-c", remote_command], text=True) == f"{python}\n"
 
 

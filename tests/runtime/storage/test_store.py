@@ -13,7 +13,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import safetensors.numpy
-from needs import need, need_root
+from support.needs import need, need_root
 
 from syncline.protocol.errors import StorageError
 from syncline.runtime.storage.files import UNFINISHED
