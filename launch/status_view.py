@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..protocol.status import StateStatus, Status, WorkerStatus
-from ..runtime.timers import PHASES
+from ..runtime.stopwatch import PHASES
 from .terminal import printable, show_bytes, show_duration
 
 CURVE_ROWS = 6

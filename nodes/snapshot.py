@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..protocol.layout import Array, Layout
-from .adapters.base import load_into
+from .adapters.detect import load_into
 
 
 class Snapshot(Mapping[str, Array]):

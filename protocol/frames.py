@@ -8,8 +8,9 @@ import numpy as np
 import xxhash
 
 from . import layout
+from .codecs import Codec
 from .errors import ProtocolError
-from .layout import Array
+from .layout import Array, Kind, Tensor
 from .messages import Form, Message, Patch, Piece, Upload
 
 Frame = bytes | memoryview
@@ -84,6 +85,11 @@ def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:
             size, work = piece.size, piece.stop - piece.start
         groups[-1].append(piece)
     return groups
+
+
+def encoded_size(tensor: Tensor, form: Form, count: int, codec: Codec) -> int:
+    coded = form is Form.DELTA and tensor.kind is Kind.PARAMETER
+    return codec.size(count, tensor.master) if coded else count * tensor.master.itemsize
 
 
 def elements_in(pieces: Iterable[Piece]) -> int:

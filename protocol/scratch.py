@@ -1,6 +1,6 @@
 """Per-thread work arrays. A fresh chunk-sized allocation costs more in page faults than the sums in it."""
 
-import threading
+from threading import local
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ Array = NDArray[Any]
 _CACHE_LINE = 64
 
 
-class _Buffers(threading.local):
+class _Buffers(local):
     def __init__(self) -> None:
         self.held: dict[tuple[str, DTypeLike], Array] = {}
 

@@ -1,11 +1,12 @@
 """What a pure core asks of the world. The asyncio shells provide it, and so does the simulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
+from io import BufferedRandom
 from typing import Protocol
 
 from ..protocol.frames import Frame
-from .storage.store import Checkpoint, Extent
+from .stopwatch import Stopwatch
 
 
 class Hangup(Enum):
@@ -23,7 +24,21 @@ class Wire(Protocol):
     def close(self) -> None: ...
 
 
-class Host(Protocol):
+class Resources(Protocol):
+    """What work on arrays needs, live or in the replay of a journal. Any thread may use it."""
+
+    stopwatch: Stopwatch
+
+    def allocate(self, size: int) -> memoryview:
+        """Memory for a frame."""
+
+    def temporary_file(self) -> BufferedRandom: ...
+
+    def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
+        """A hint: this many elements, in floats of these sizes, are about to be worked on."""
+
+
+class Host(Resources, Protocol):
     """Callbacks never run inside the call that registers them."""
 
     def now(self) -> float: ...
@@ -44,27 +59,5 @@ class WorkerHost(Host, Protocol):
     def is_here(self, address: str) -> bool:
         """Whether an address is known to be this machine's."""
 
-    def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
+    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Wire:
         """Listen to a broker's announcements."""
-
-
-class Disk(Protocol):
-    """A store that works in the background. Calls take effect, and call back, in order."""
-
-    id: str
-    segment: int
-
-    def append(
-        self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False
-    ) -> None:
-        """Ask for `cached` if the record will be read back soon."""
-
-    def sync(self, done: Callable[[], None]) -> None: ...
-
-    def uncache(self) -> None:
-        """A hint: nothing that was appended so far will be read soon."""
-
-    def rotate(self) -> None: ...
-
-    def save(self, checkpoint: Checkpoint, keep_from: int, done: Callable[[], None]) -> None:
-        """The one call that later ones may overtake."""

@@ -16,9 +16,12 @@ import zmq
 
 from ..protocol.frames import Frame
 from .host import Hangup, Wire
-from .net.keys import Credentials, split_address
+from .net.addresses import split_address
+from .net.keys import Credentials
 from .net.sockets import Dealer, Subscriber
 from .pool import Pool
+from .resources import ProcessResources
+from .stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -62,12 +65,17 @@ class LoopThread:
         return self.ended
 
 
-class LoopHost:
+class LoopHost(ProcessResources):
     """One core's view of a loop. An exception in any of its callbacks goes to `failed`."""
 
     def __init__(
-        self, thread: LoopThread, credentials: Credentials | None, failed: Callable[[Exception], None]
+        self,
+        thread: LoopThread,
+        credentials: Credentials | None,
+        failed: Callable[[Exception], None],
+        stopwatch: Stopwatch,
     ) -> None:
+        super().__init__(stopwatch)
         self._thread, self._loop, self._credentials, self._failed = thread, thread.loop, credentials, failed
         self.timers_run = True
         self.shards: Callable[[], int] = lambda: 1  # among which a new connection shares the link
@@ -119,7 +127,7 @@ class LoopHost:
                 return True
         return False
 
-    def subscribe(self, address: str, on_hint: Callable[[], None]) -> Wire:
+    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Wire:
         return Subscriber(
             self._thread.context, self._loop, address, self._credentials, partial(self.guarded, on_hint)
         )

@@ -5,10 +5,10 @@ finite float32 never overflows, however many rounds do it.
 """
 
 import math
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from io import BufferedRandom
 from typing import ClassVar
 
 from ..protocol.codecs import Codec, Terms
@@ -127,17 +127,34 @@ class FedAdam(Rule):
 
 
 @dataclass(frozen=True)
-class Median(Rule):
+class _Middle(Rule):
+    """Adds the mean of each coordinate's middle values, whatever the weights."""
+
+    @abstractmethod
+    def _dropped(self, count: int) -> int:
+        """How many of `count` values are left out at either end."""
+
+    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        table = scratch("table", count * len(change), change.dtype).reshape(count, -1)
+        given = 0
+        for given, (data, _) in enumerate(deltas, 1):
+            codec.decode(data, table[given - 1])
+        table[given:] = 0
+        forms[change.itemsize].add_middle(table, self._dropped(count), change)
+
+
+@dataclass(frozen=True)
+class Median(_Middle):
     """Adds the median of each coordinate, whatever the weights."""
 
     name = "median"
 
-    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
-        _add_middle(codec, deltas, count, (count - 1) // 2, change)
+    def _dropped(self, count: int) -> int:
+        return (count - 1) // 2
 
 
 @dataclass(frozen=True)
-class TrimmedMean(Rule):
+class TrimmedMean(_Middle):
     """Adds the mean of each coordinate without the share `trim` at either end, whatever the weights."""
 
     name = "trimmed_mean"
@@ -146,45 +163,51 @@ class TrimmedMean(Rule):
     def __post_init__(self) -> None:
         check_setting(self, "trim", 0, 0.4999)
 
-    def step(self, codec: Codec, deltas: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
-        drop = math.floor(self.trim * count + 1e-9)  # 0.29 * 100 is just under 29
-        _add_middle(codec, deltas, count, drop, change)
+    def _dropped(self, count: int) -> int:
+        return math.floor(self.trim * count + 1e-9)  # 0.29 * 100 is just under 29
 
 
-def _add_middle(codec: Codec, deltas: Terms, count: int, drop: int, change: Array) -> None:
-    if count * change.nbytes > _TABLE_BYTES:
-        try:
-            return _add_middle_through_file(codec, deltas, count, drop, change)
-        except OSError as error:
-            raise StorageError(
-                f"Sorting {count} deltas needs {count * change.nbytes:,} bytes of temporary file: {error}. "
-                "Free some space, or point TMPDIR elsewhere."
-            ) from error
-    table = scratch("table", count * len(change), change.dtype).reshape(count, -1)
-    given = 0
-    for given, (data, _) in enumerate(deltas, 1):
-        codec.decode(data, table[given - 1])
-    table[given:] = 0
-    forms[change.itemsize].add_middle(table, drop, change)
+def add_step(
+    rule: Rule,
+    codec: Codec,
+    deltas: Terms,
+    count: int,
+    slots: Sequence[Array],
+    change: Array,
+    temporary_file: Callable[[], BufferedRandom],
+) -> None:
+    """`rule.step`, in memory that does not grow with the number of deltas."""
+    sorts = type(rule).step is _Middle.step  # a user's subclass may have a step of its own
+    if not (isinstance(rule, _Middle) and sorts and count * change.nbytes > _TABLE_BYTES):
+        return rule.step(codec, deltas, count, slots, change)
+    try:
+        with temporary_file() as file:
+            _add_middle_through(file, codec, deltas, count, rule._dropped(count), change)
+    except OSError as error:
+        raise StorageError(
+            f"Sorting {count} deltas needs {count * change.nbytes:,} bytes of temporary file: {error}. "
+            "Free some space, or point TMPDIR elsewhere."
+        ) from error
 
 
-def _add_middle_through_file(codec: Codec, deltas: Terms, count: int, drop: int, change: Array) -> None:
+def _add_middle_through(
+    file: BufferedRandom, codec: Codec, deltas: Terms, count: int, drop: int, change: Array
+) -> None:
     """An exact median needs every value at once, so a big round is sorted a stripe of columns at a time."""
     decoded = scratch("round", len(change), change.dtype)
     width = max(1, _TABLE_BYTES // (count * change.itemsize))
-    with tempfile.TemporaryFile() as file:
-        for data, _ in deltas:
-            codec.decode(data, decoded)
-            file.write(decoded.data)
-        given = file.tell() // change.nbytes
-        for start in range(0, len(change), width):
-            stripe = change[start : start + width]
-            table = scratch("table", count * len(stripe), change.dtype).reshape(count, -1)
-            for row in range(given):
-                file.seek(row * change.nbytes + start * change.itemsize)
-                file.readinto(table[row].data)
-            table[given:] = 0
-            forms[change.itemsize].add_middle(table, drop, stripe)
+    for data, _ in deltas:
+        codec.decode(data, decoded)
+        file.write(decoded.data)
+    given = file.tell() // change.nbytes
+    for start in range(0, len(change), width):
+        stripe = change[start : start + width]
+        table = scratch("table", count * len(stripe), change.dtype).reshape(count, -1)
+        for row in range(given):
+            file.seek(row * change.nbytes + start * change.itemsize)
+            file.readinto(table[row].data)
+        table[given:] = 0
+        forms[change.itemsize].add_middle(table, drop, stripe)
 
 
 RULES: dict[str, type[Rule]] = {

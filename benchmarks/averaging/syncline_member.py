@@ -13,14 +13,14 @@ from contextlib import AsyncExitStack
 from threading import Thread
 
 import syncline
-from syncline.protocol import kernels
+from syncline.protocol.kernels import loader
 
 from .member import Worker, obey, release_memory
 
 
 class Shard:
     def open(self, rank, count, shards, addresses, port, directory, key, **_):
-        kernels.prepare(count, wait=True)
+        loader.prepare(count, wait=True)
         role = {"leader": f"tcp://{addresses[0]}:{port}"} if rank else {"shards": shards}
         settings = {"bind": f"tcp://{addresses[rank]}:{port}", "key": key, "insecure": not key, **role}
         started = Future()
@@ -57,7 +57,7 @@ class SynclineWorker(Worker):
         self.run = asyncio.new_event_loop().run_until_complete
 
     def join(self, codec, addresses, port, key, **_):
-        kernels.prepare(len(self.values), wait=True)
+        loader.prepare(len(self.values), wait=True)
         self.stack = AsyncExitStack()
         connection = syncline.connect(f"tcp://{addresses[0]}:{port}", key=key)
         self.client = self.run(self.stack.enter_async_context(connection))

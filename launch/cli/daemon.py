@@ -7,7 +7,7 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ...nodes.broker.service import Broker
-from ...runtime.memory import share_freed_memory
+from ...runtime.memory import keep_freed_memory, share_freed_memory
 
 logger = logging.getLogger("syncline")
 
@@ -17,6 +17,7 @@ OPEN_FILES = 65_536
 
 def serve(broker: Broker, metrics: str | None) -> None:
     """Return after SIGTERM or a client's stop. SIGINT ends it as cleanly, in KeyboardInterrupt."""
+    keep_freed_memory(broker=True)
     share_freed_memory()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:

@@ -60,7 +60,7 @@ def _newest_run() -> Path:
 
 def _read(name: str, directories: list[Path]) -> "Snapshot":
     from ...nodes.broker.archive import read_states
-    from ..run.directory import store_directories
+    from ..run.stores import store_directories
 
     for directory in directories:
         if not directory.is_dir():

@@ -55,7 +55,7 @@ def invite(
 
 
 def _for_workers(address: str, advertise: str | None) -> str:
-    from ...runtime.net.keys import normal_address, split_address
+    from ...runtime.net.addresses import normal_address, split_address
 
     if advertise:
         has_port = ":" in advertise.removeprefix("tcp://").rpartition("]")[2]

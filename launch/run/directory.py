@@ -169,23 +169,3 @@ def wait_until_ended(directory: Path | None, timeout: float) -> bool:
             return False
         time.sleep(0.05)
     return True
-
-
-def store_directories(directory: Path) -> list[Path]:
-    """The directories of a stopped run's shards. Those on other hosts are fetched over ssh, once."""
-    run = RunDirectory(directory)
-    if not run.exists():
-        return [directory]
-    import asyncio
-
-    from .stores import gather
-
-    with explained("use", run.path):
-        run.lock()
-    try:
-        record = run.read()
-        if not record.shards:
-            raise UsageError(f"The run in {directory} kept no states.")
-        return asyncio.run(gather(run, record, record.ssh_config))
-    finally:
-        run.unlock()

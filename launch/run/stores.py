@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from ...protocol.errors import Error, StorageError
+from ...protocol.errors import Error, StorageError, UsageError
 from ...runtime.storage.files import explained, flush_directory
 from ..agent import messages
 from ..agent.transfer import all_files, write_pieces
@@ -125,3 +125,19 @@ async def _visit(shelf: StorePath, ssh_config: str | None) -> AsyncIterator[Remo
         yield site
     finally:
         await disconnect([site])
+
+
+def store_directories(directory: Path) -> list[Path]:
+    """The directories of a stopped run's shards. Those on other hosts are fetched over ssh, once."""
+    run = RunDirectory(directory)
+    if not run.exists():
+        return [directory]
+    with explained("use", run.path):
+        run.lock()
+    try:
+        record = run.read()
+        if not record.shards:
+            raise UsageError(f"The run in {directory} kept no states.")
+        return asyncio.run(gather(run, record, record.ssh_config))
+    finally:
+        run.unlock()

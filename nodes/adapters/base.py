@@ -1,7 +1,6 @@
-"""Shows any supported model as named numpy arrays. A framework is touched only if the user imported it."""
+"""What every adapter does, and the one for a dict of numpy arrays."""
 
 import logging
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
@@ -107,28 +106,6 @@ class DictAdapter(Adapter):
         if not array.flags.writeable:
             raise UsageError(f"The model's {name!r} is read-only, but it is updated in place. Pass a copy.")
         return array
-
-
-def adapt(model: object) -> Adapter:
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from .pytorch import TorchAdapter
-
-        return TorchAdapter(model)
-    if "sklearn.base" in sys.modules and isinstance(model, sys.modules["sklearn.base"].BaseEstimator):
-        from .scikit import SklearnAdapter
-
-        return SklearnAdapter(model)
-    if isinstance(model, Mapping):
-        return DictAdapter(model)
-    raise UsageError(
-        f"A {type(model).__name__} is not a model that syncline knows. Pass a dict of numpy arrays, "
-        "a torch.nn.Module, or a scikit-learn linear or MLP estimator."
-    )
-
-
-def load_into(snapshot: Mapping[str, NDArray[Any]], model: object) -> None:
-    """Copy a snapshot into a model, in place."""
-    adapt(model).load(snapshot)
 
 
 def check_loadable(

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
@@ -12,10 +13,12 @@ from ...protocol.errors import StorageError
 from ...protocol.layout import Array, Layout, Tensor
 from ...protocol.messages import NO_VERSION, Order
 from ...runtime.options import resolve
+from ...runtime.resources import ProcessResources
+from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.store import Store
-from ...runtime.timers import Timers
 from ..snapshot import Snapshot, snapshot_of
-from .recovery import array_name, checkpoint_of, recover
+from .checkpoints import array_name, checkpoint_of
+from .recovery import recover
 from .shard.executor import Shard
 from .shard.merge import arrays_for
 
@@ -70,7 +73,8 @@ def _recovered(directories: Directories) -> Iterator[list[Shard]]:
     """All shards in order, each brought level with the leader."""
     with ExitStack() as stack:
         stores = [stack.enter_context(closing(Store(directory, create=False))) for directory in directories]
-        found = {store.id: recover(store, Timers()) for store in stores}
+        resources = ProcessResources(Stopwatch(time.monotonic, "wait"))
+        found = {store.id: recover(store, resources) for store in stores}
         leaders = [
             (shard, tail) for shard, tail in found.values() if shard.index == 0 or not shard.ledger.index
         ]

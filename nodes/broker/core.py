@@ -1,7 +1,6 @@
 """A whole broker without sockets, clock or files: a shard, and in the first process the leader too."""
 
 import logging
-import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -25,17 +24,16 @@ from ...protocol.messages import (
     Welcome,
 )
 from ...protocol.status import Status
-from ...runtime.host import Disk, Host
+from ...runtime.host import Host
 from ...runtime.limits import Limits
 from ...runtime.net.channel import BEATS, WINDOW_BYTES, Channel, Traffic
 from ...runtime.net.link import Link
-from ...runtime.storage.store import Extent
-from ...runtime.timers import Timers
+from ...runtime.storage.disk import Disk, Extent
+from .checkpoints import Checkpointer
 from .leader.log import Follower, Log
 from .leader.requests import Leader
 from .leader.status import status_of
 from .peer import Peer
-from .recovery import Checkpointer
 from .shard.executor import Shard
 
 logger = logging.getLogger("syncline")
@@ -76,9 +74,8 @@ class BrokerCore:
         shard: Shard,
         tail: deque[Logged],
         disk: Disk | None,
-        timers: Timers,
     ) -> None:
-        self._host, self._config, self.shard, self._disk, self._timers = host, config, shard, disk, timers
+        self._host, self._config, self.shard, self._disk = host, config, shard, disk
         self._started, self._incarnation = host.now(), host.random_id()
         self._traffic = Traffic()
         self._peers: dict[Hashable, Peer] = {}
@@ -137,7 +134,9 @@ class BrokerCore:
         )
 
     def _report(self) -> Report:
-        return Report(self._timers.seconds, self._traffic.sent, self._traffic.received, self._safe_index)
+        return Report(
+            self._host.stopwatch.seconds, self._traffic.sent, self._traffic.received, self._safe_index
+        )
 
     def _announce(self, message: Announce) -> None:
         self._host.announce(encode(message))
@@ -172,9 +171,8 @@ class BrokerCore:
         if isinstance(message, Ping | Hello):
             return
         if isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
-            started = time.perf_counter()
-            self._stage(peer, message, frame)
-            self._timers._charge("apply", time.perf_counter() - started)
+            _, seconds = self._host.stopwatch.timed(partial(self._stage, peer, message, frame))
+            self._host.stopwatch.charge("apply", seconds)
         elif peer.hello.link == "data":
             raise ProtocolError(f"A data link carries no {type(message).__name__}.")
         elif self.leader and peer.hello.link == "control":

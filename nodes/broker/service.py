@@ -20,10 +20,13 @@ from ...protocol.messages import Logged
 from ...protocol.status import Status
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
-from ...runtime.memory import keep_freed_memory
-from ...runtime.net.keys import Keys, normal_address, parse_target, require_text, split_address
-from ...runtime.net.listener import Listener, as_seen_from, is_local, is_wildcard, resolved
-from ...runtime.storage.store import Extent, Spill, Store
+from ...runtime.net.addresses import is_local, is_wildcard, normal_address, split_address
+from ...runtime.net.keys import Keys, parse_target, require_text
+from ...runtime.net.listener import Listener, as_seen_from, resolved
+from ...runtime.stopwatch import Stopwatch
+from ...runtime.storage.disk import Extent
+from ...runtime.storage.journal import Spill
+from ...runtime.storage.store import Store
 from ...runtime.storage.writer import ThreadedDisk, Writer
 from ...runtime.timers import Timers
 from .core import BrokerConfig, BrokerCore
@@ -82,7 +85,7 @@ class Broker:
             liveness=float(liveness),
             limits=limits or Limits(),
         )
-        self._timers: Timers = Timers(_resting="wait")
+        self._stopwatch: Stopwatch = Stopwatch(time.monotonic, "wait")
         self._service: _Service | None = None
 
     @property
@@ -92,7 +95,7 @@ class Broker:
 
     @property
     def timers(self) -> Timers:
-        return self._timers
+        return Timers(self._stopwatch)
 
     def status(self) -> Status:
         service = self._started()
@@ -118,7 +121,7 @@ class Broker:
         if self._service and not self._service.ended.done():
             raise UsageError("This broker is running already.")
         keys = Keys.load(self._key, create=True) if self._key else None
-        service = _Service(keys, self._timers)
+        service = _Service(keys, self._stopwatch)
         start = partial(service.start, self._directory, self._bind, self._announce_port, self._config)
         try:
             await asyncio.wrap_future(service.thread.submit(start))
@@ -141,14 +144,13 @@ class _Service(LoopHost):
     core: BrokerCore
     address: str
 
-    def __init__(self, keys: Keys | None, timers: Timers) -> None:
-        keep_freed_memory(broker=True)
+    def __init__(self, keys: Keys | None, stopwatch: Stopwatch) -> None:
         self.thread = LoopThread("syncline-broker")
-        super().__init__(self.thread, keys.credentials if keys else None, self._fail)
-        self._keys, self._timers, self._process = keys, timers, os.getpid()
+        super().__init__(self.thread, keys.credentials if keys else None, self._fail, stopwatch)
+        self._keys, self._process = keys, os.getpid()
         self.ended: Future[None] = self.thread.ended
         self._failure: Error | None = None
-        self._resources = ExitStack()
+        self._cleanup = ExitStack()
         self._spill, self._spiller = Spill(), Writer(self.post, self._fail)
         self._serving = self._released = False
 
@@ -157,18 +159,18 @@ class _Service(LoopHost):
     ) -> None:
         store = None if directory is None else Store(directory)
         if store:
-            self._resources.callback(store.close)
-        self._resources.callback(self._spiller.close)
-        blank = Shard(secrets.token_hex(16), self._timers), deque[Logged]()
-        shard, tail = recover(store, self._timers) if store else blank
+            self._cleanup.callback(store.close)
+        self._cleanup.callback(self._spiller.close)
+        blank = Shard(secrets.token_hex(16), self), deque[Logged]()
+        shard, tail = recover(store, self) if store else blank
         disk = ThreadedDisk(store, self.post, self._fail) if store else None
         if disk:
-            self._resources.callback(disk.close)
+            self._cleanup.callback(disk.close)
         port = None if config.leader else announce_port
         self._listener = Listener(
             self.thread.context, self._loop, bind, port, self._keys, config.limits.frame_bytes
         )
-        self._resources.callback(self._listener.close)
+        self._cleanup.callback(self._listener.close)
         self.address = bound = self._listener.address
         if is_wildcard(bound) and config.address:
             self.address = config.address
@@ -176,8 +178,8 @@ class _Service(LoopHost):
             self.address = f"tcp://0.0.0.0:{split_address(bound)[1]}"
         place = config.address or (as_seen_from(config.leader, bound) if config.leader else self.address)
         config = replace(config, address=place, announce=self._listener.announce_address)
-        self.core = BrokerCore(self, config, shard, tail, disk, self._timers)
-        self._resources.callback(self.core.close)
+        self.core = BrokerCore(self, config, shard, tail, disk)
+        self._cleanup.callback(self.core.close)
         self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)
         self._serving = True
 
@@ -185,7 +187,7 @@ class _Service(LoopHost):
         started = time.perf_counter()
         if not self._released and not self._listener.reply(route, frame):
             self.call_at(0, partial(self.core.lost, route))
-        self._timers._charge("send", time.perf_counter() - started)
+        self.stopwatch.charge("send", time.perf_counter() - started)
 
     def announce(self, frame: Frame) -> None:
         if not self._released:
@@ -220,7 +222,7 @@ class _Service(LoopHost):
         if not self._released:
             self._released, self.timers_run = True, False
             try:
-                self._resources.close()
+                self._cleanup.close()
             except Error as error:
                 self._failure = self._failure or error
             finally:

@@ -16,7 +16,8 @@ from typing import Any, Self
 
 from ...protocol.errors import RefusedError, UsageError
 from ...runtime.net.keys import require_text
-from ..adapters.base import Adapter, Arrays, adapt
+from ..adapters.base import Adapter, Arrays
+from ..adapters.detect import adapt
 from ..worker.client import connect
 from .cadence import Cadence
 from .session import Session, check_options

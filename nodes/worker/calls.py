@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from ...runtime.lane import Lane
-from ...runtime.timers import Timers
+from ...runtime.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -31,8 +31,8 @@ class Call:
 class Calls:
     """A cancelled call ends at its next interruptible wait, so it can first let go of the caller's arrays."""
 
-    def __init__(self, timers: Timers) -> None:
-        self._timers = timers
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self._calls: list[Call] = []
         self._waking = False
         self.current: Call
@@ -47,7 +47,7 @@ class Calls:
     def start(self, call: Call) -> None:
         self._calls.append(call)
         if call.timed:
-            self._timers._switch("wait")
+            self._stopwatch.switch("wait")
         self.wake()
 
     def cancel(self, call: Call) -> None:
@@ -60,7 +60,7 @@ class Calls:
 
     def enter(self, phase: str) -> None:
         if self.current.timed:
-            self._timers._switch(phase)
+            self._stopwatch.switch(phase)
 
     def wake(self) -> None:
         """Run every call as far as it can go. Call this after anything that a condition may depend on."""
@@ -93,7 +93,7 @@ class Calls:
     def _end(self, call: Call, result: Any, error: Exception | None) -> None:
         self._calls.remove(call)
         if call.timed and not any(other.timed for other in self._calls):
-            self._timers._switch("compute")
+            self._stopwatch.switch("compute")
         call.done(result, error)
 
     def drain(self, lane: Lane) -> Steps[None]:

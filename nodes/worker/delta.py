@@ -21,7 +21,6 @@ from ...protocol.frames import (
 )
 from ...protocol.messages import Piece, Push, Receipt, Upload
 from ...runtime.lane import Lane
-from ...runtime.net.buffers import allocate
 from .download import Download
 
 _LONGER_FRAMES = 2  # than a patch's: nothing can be merged before the last one anyway
@@ -45,6 +44,7 @@ class Delta:
         fill: Fill,
         plain: bool,
         lane: Lane,
+        allocate: Callable[[int], memoryview],
         first: int,
         ready: Callable[[], None],
     ) -> None:
@@ -74,7 +74,7 @@ class Delta:
             for shard, upload in filter(None, turn):
                 lane.add(
                     self,
-                    partial(_build, upload, fill, plain),
+                    partial(_build, upload, fill, plain, allocate),
                     elements_in(upload.pieces),
                     partial(done, shard),
                 )
@@ -100,7 +100,7 @@ class Delta:
 
 
 @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
-def _build(upload: Upload, fill: Fill, plain: bool) -> Frame:
+def _build(upload: Upload, fill: Fill, plain: bool, allocate: Callable[[int], memoryview]) -> Frame:
     frame, data = reserve(upload, allocate)
     for piece, own in split(joined(upload.pieces) if plain else upload.pieces, data):
         fill(piece, own)

@@ -11,13 +11,12 @@ from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, ProtocolError, StateLostError, UnreachableError, UsageError, error_named
-from ...protocol.frames import encode
+from ...protocol.frames import Frame, encode
 from ...runtime.host import Hangup, Wire, WorkerHost
 from ...runtime.limits import over_limit
+from ...runtime.net.addresses import beside
 from ...runtime.net.channel import BEATS, Traffic
-from ...runtime.net.keys import beside
 from ...runtime.net.link import Link
-from ...runtime.timers import Timers
 from .calls import Calls, Cancelled, Condition, Steps
 
 logger = logging.getLogger("syncline")
@@ -63,12 +62,10 @@ class _Asked:
 
 
 class Links:
-    def __init__(
-        self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None, timers: Timers
-    ) -> None:
-        self.host, self.address, self._timeout, self.timers = host, address, timeout, timers
+    def __init__(self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None) -> None:
+        self.host, self.address, self._timeout = host, address, timeout
         self._identity = structs.replace(identity, client=host.random_id())
-        self.calls, self.traffic = Calls(timers), Traffic()
+        self.calls, self.traffic = Calls(host.stopwatch), Traffic()
         self.openings: dict[int, Opening] = {}  # by sender
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
@@ -195,7 +192,7 @@ class Links:
         if self._wants_hints and self.control.up and self.welcome and self.welcome.announce:
             self._hint_wire = self.host.subscribe(beside(self.address, self.welcome.announce), self._hinted)
 
-    def _hinted(self) -> None:
+    def _hinted(self, frame: Frame) -> None:
         self.hints += 1
         self.calls.wake()
 
@@ -321,7 +318,7 @@ class Links:
             link.beat()
         self._judge_outage()
         if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
-            self.control.send(m.Report(self.timers.seconds, self.traffic.sent, self.traffic.received))
+            self.control.send(m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received))
             self._reported = self.traffic.sent, self.traffic.received
         for asked in self._asked.values():
             if asked.explanation and self.control.up and now - asked.explained >= _EXPLAIN_SECONDS:

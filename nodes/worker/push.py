@@ -9,11 +9,11 @@ import xxhash
 from ...protocol import ranges, rows
 from ...protocol.codecs import Codec
 from ...protocol.errors import MismatchError, RefusedError, UsageError
+from ...protocol.frames import encoded_size
 from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array, chunks
 from ...protocol.messages import Form, Piece
 from ...protocol.rows import Rows
 from ...runtime.options import Settings
-from ..broker.shard.staging import encoded_size
 
 Pieces = dict[int, list[Piece]]  # by shard
 

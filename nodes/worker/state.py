@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol import kernels
 from ...protocol import messages as m
 from ...protocol.errors import Error, UnreachableError, UsageError, error_named
 from ...protocol.frames import Fill
 from ...protocol.layout import Array, Layout
 from ...protocol.rows import checked_indices
 from ...runtime.lane import Lane
-from ...runtime.memory import return_freed_memory
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of
 from .calls import Condition, Steps, Turns
@@ -59,7 +57,7 @@ class OpenState:
     # The base
 
     def _replica(self, arrays: list[Array] | None = None, version: int = m.NO_VERSION) -> Replica:
-        kernels.prepare(self.layout.elements)
+        self._links.host.load_kernels(self.layout.elements, self.layout.float_sizes)
         return Replica(self.layout, self.settings.codec, self._lane, arrays, version)
 
     def adopt(self, init: Mapping[str, Array], version: int) -> Steps[None]:
@@ -119,7 +117,16 @@ class OpenState:
     def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
         """Once this returns, the caller's arrays have been read."""
         plain, first = self.settings.codec.lossless, self._links.first_shard
-        delta.encode(self.inflight.state, pieces, fill, plain, self._lane, first, self.inflight.flush)
+        delta.encode(
+            self.inflight.state,
+            pieces,
+            fill,
+            plain,
+            self._lane,
+            self._links.host.allocate,
+            first,
+            self.inflight.flush,
+        )
         self.inflight.delta = delta
         self.inflight.flush()
         yield from self._calls.drain(self._lane)
@@ -159,7 +166,7 @@ class OpenState:
             except UsageError:
                 self._skip()
                 raise
-            kernels.prepare(pushed.elements)
+            self._links.host.load_kernels(pushed.elements, self.layout.float_sizes)
             delta = Delta(self.inflight.next_push(weight))
             delta.push.loss, delta.on_commit = loss, pushed.commit
             yield from self._send(delta, pushed.pieces, pushed.fill)
@@ -206,7 +213,6 @@ class OpenState:
                 delta.push.loss = loss
                 delta.push.computed_at = base.version if drop_if_stale else m.NO_VERSION
                 if overlap and self.settings.codec.lossless and any(t.narrow for t in self.layout.tensors):
-                    return_freed_memory()  # the last patch's frames
                     work = synced.fold_into_remainders
                     delta.on_commit = partial(self._lane.add, None, work, self.layout.elements)
                 base.pause()

@@ -10,7 +10,6 @@ from ...protocol.errors import UsageError
 from ...protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
-from ...runtime.memory import return_freed_memory
 from ...runtime.options import Settings
 from .push import Pieces, chunk_pieces, tensor_named
 
@@ -151,12 +150,10 @@ class Synced:
 
     def fold_into_remainders(self) -> None:
         """Once committed, a raw delta of 16-bit tensors need not be held beside a patch that is as large."""
-        for count, (index, start) in enumerate(list(self._sent), 1):
+        for index, start in list(self._sent):
             if (remainder := self._local.remainder(index)) is not None and index not in self._local.tied:
                 sent = self._sent.pop((index, start))[1].view(remainder.dtype)
                 remainder[start : start + len(sent)] -= sent
-            if count % 64 == 0:  # the patch is arriving meanwhile
-                return_freed_memory()
 
     @property
     def overwrites(self) -> bool:

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 from ...protocol.errors import Error, UsageError
 from ...protocol.messages import PROTOCOL, Hello
 from ...runtime.loop import LoopHost, LoopThread
-from ...runtime.memory import keep_freed_memory
 from ...runtime.net.keys import parse_target, require_text
 from ...runtime.ranks import rank
+from ...runtime.stopwatch import Stopwatch
 from ...runtime.timers import Timers
 from .calls import Call, Steps
 from .core import WorkerCore
@@ -41,7 +42,6 @@ class _SharedThread:
     def acquire(self) -> LoopThread:
         with self._lock:
             if not self._users:
-                keep_freed_memory()
                 self._thread = LoopThread("syncline-client")
             self._users += 1
             return self._thread
@@ -68,7 +68,8 @@ class ClientThread:
         self._timeout = _seconds(os.environ.get("SYNCLINE_TIMEOUT") or None if timeout is None else timeout)
         machine, run = socket.gethostname()[:100], os.environ.get("SYNCLINE_RUN", "")[:100]
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
-        self.timers = Timers()
+        self._stopwatch = Stopwatch(time.monotonic, "compute")
+        self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None
         self._core: WorkerCore | None = None
         self._lock = threading.Lock()
@@ -86,13 +87,11 @@ class ClientThread:
             raise UsageError("This client has been used. Call syncline.connect() again for a new one.")
         self._thread = _shared.acquire()
         self._hello.pid = os.getpid()
-        self._host = LoopHost(self._thread, self._target.credentials, self._fail)
+        self._host = LoopHost(self._thread, self._target.credentials, self._fail, self._stopwatch)
         return self._thread.submit(self._connect)
 
     def _connect(self) -> None:
-        self._core = WorkerCore(
-            Links(self._host, self._target.address, self._hello, self._timeout, self.timers)
-        )
+        self._core = WorkerCore(Links(self._host, self._target.address, self._hello, self._timeout))
 
         links = self.core.links
         self._host.shards = lambda: len(links.welcome.shards) if links.welcome else 1

@@ -1,4 +1,4 @@
-"""Addresses, key files and invites."""
+"""Key files and invites."""
 
 import base64
 import codecs
@@ -15,12 +15,12 @@ import zmq
 from zmq.utils import z85
 
 from ...protocol.errors import UsageError
+from .addresses import may_hold_a_key, normal_address
 
 logger = logging.getLogger("syncline")
 
 _INVITE = "syncline://"
 _WRAPPING = " \t\r\n\ufeff\"'`<>."  # what chats, mails and editors put around an invite
-_TCP = re.compile(r"(?:tcp://)?(\*|\[[0-9a-f:.]+(?:%[\w.-]+)?\]|\w[\w.-]*):(\d{1,5})/?", re.I | re.A)
 _FILE_BYTES = 64 << 10
 
 
@@ -112,45 +112,14 @@ def _read(path: str | os.PathLike[str]) -> str:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's > writes
         return data.decode("utf-16" if wide else "utf-8-sig").strip()
     except OSError as error:
-        name = "the key file" if _may_hold_a_key(str(path)) else path
+        name = "the key file" if may_hold_a_key(str(path)) else path
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _may_hold_a_key(text: str) -> bool:
-    """A key or a mangled invite may be typed where a path or an address belongs. No error repeats it."""
-    return len(text) == 40 or bool(re.search(r"[@{]|[\w-]{44}", text))
-
-
 def _is_invite(text: str) -> bool:
     return text.strip(_WRAPPING).lower().startswith(_INVITE)
-
-
-def normal_address(text: str) -> str:
-    if text.startswith("ipc://") and len(text) > len("ipc://"):
-        return text
-    match = _TCP.fullmatch(text)
-    if not match or int(match[2]) > 65535:
-        shown = "That" if _may_hold_a_key(text) else repr(text[:200])
-        raise UsageError(
-            f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file."
-        )
-    return f"tcp://{match[1]}:{int(match[2])}"
-
-
-def split_address(address: str) -> tuple[str, int]:
-    """The host and port of a normal tcp:// address."""
-    host, _, port = address.removeprefix("tcp://").rpartition(":")
-    return host.strip("[]"), int(port)
-
-
-def beside(leader: str, address: str) -> str:
-    """A broker writes `*` for its own host, since it cannot know by which name a worker reached it."""
-    if not address.startswith("tcp://*:"):
-        return address
-    host = leader.rpartition(":")[0] if leader.startswith("tcp://") else "tcp://127.0.0.1"
-    return host + address.removeprefix("tcp://*")
 
 
 def _parse_invite(text: str) -> Target:
@@ -175,7 +144,7 @@ def parse_target(text: str | os.PathLike[str], key: str | os.PathLike[str] | Key
     text = os.fspath(text).strip()
     if "://" not in text and os.path.isfile(text):
         text = _read(text)
-    elif ":" not in text and "/" in text and not _may_hold_a_key(text):
+    elif ":" not in text and "/" in text and not may_hold_a_key(text):
         raise UsageError(f"Cannot read an invite from {text!r}: there is no such file.")
     target = _parse_invite(text) if _is_invite(text) else Target(normal_address(text))
     if not key or target.credentials:

@@ -14,8 +14,9 @@ from zmq.utils import z85
 
 from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
+from .addresses import is_wildcard, split_address
 from .buffers import sendable
-from .keys import Keys, public_key, split_address
+from .keys import Keys, public_key
 from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
 from .tcp import Tuner, accept_unpaced
 
@@ -36,17 +37,6 @@ def resolved(address: str) -> str:
         raise UsageError(
             f"Cannot listen on {address}: there is no host {host!r}. Use an IP address."
         ) from None
-
-
-def is_local(address: str) -> bool:
-    """Whether only this machine can reach a resolved address."""
-    with suppress(ValueError):
-        return address.startswith("ipc://") or ipaddress.ip_address(split_address(address)[0]).is_loopback
-    return False
-
-
-def is_wildcard(address: str) -> bool:
-    return address.startswith("tcp://") and split_address(address)[0] in ("*", "0.0.0.0", "::")
 
 
 def as_seen_from(peer: str, address: str) -> str:

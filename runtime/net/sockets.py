@@ -13,8 +13,9 @@ import zmq
 from ...protocol.errors import LimitError, UsageError
 from ...protocol.frames import Frame
 from ..host import Hangup
+from .addresses import split_address
 from .buffers import sendable
-from .keys import Credentials, public_key, split_address
+from .keys import Credentials, public_key
 from .tcp import Tuner
 
 Context = zmq.Context[zmq.Socket[bytes]]
@@ -188,7 +189,7 @@ class Subscriber:
         loop: asyncio.AbstractEventLoop,
         address: str,
         credentials: Credentials | None,
-        on_hint: Callable[[], None],
+        on_hint: Callable[[Frame], None],
     ) -> None:
         self._on_hint = on_hint
         self._socket = socket = make_socket(context, zmq.SUB, address, 4096)
@@ -200,8 +201,7 @@ class Subscriber:
         self._reader = SocketReader(loop, socket, self._read)
 
     def _read(self) -> None:
-        self._socket.recv(DONTWAIT)
-        self._on_hint()
+        self._on_hint(self._socket.recv(DONTWAIT))
 
     def send(self, frame: Frame) -> None:
         raise NotImplementedError("a subscriber only listens")

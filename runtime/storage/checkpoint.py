@@ -6,7 +6,6 @@ them with no copy and without holding the GIL.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from ...protocol.errors import StorageError
+from .disk import Checkpoint
 from .files import damaged, write_atomically
 
 _PREFIX = "array/"
@@ -27,12 +27,6 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-
-@dataclass
-class Checkpoint:
-    meta: bytes
-    arrays: dict[str, NDArray[Any]]
 
 
 class _TensorHeader(msgspec.Struct):

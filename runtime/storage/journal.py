@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from ...protocol.errors import StorageError
 from .appending import Appender
+from .disk import Extent
 from .files import File, damaged, explained, flush, write_atomically
 
 _MAGIC = b"syncline"
@@ -31,8 +32,8 @@ _SPILL_FILE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Extent:
-    """Where a record lies. Any thread may read it, even after its segment has been trimmed."""
+class _FileExtent:
+    """It keeps its file open."""
 
     segment: int
     size: int
@@ -88,7 +89,7 @@ class Segment:
         start = self.size
         header = _RECORD.pack(size, size ^ _MAX_RECORD_BYTES, self._checksum(view, start))
         self.size = self._appender.write(start, header, view, cached)
-        return Extent(self.number, size, self._file, start + _RECORD.size)
+        return _FileExtent(self.number, size, self._file, start + _RECORD.size)
 
     def sync(self) -> None:
         if self.size != self._sealed:
@@ -120,7 +121,7 @@ class Segment:
                     self._sealed = self.size
             elif (record := self._record_at(head, start, length)) is not None:
                 self.size = start + _RECORD.size + len(record)
-                yield Extent(self.number, len(record), self._file, start + _RECORD.size), record
+                yield _FileExtent(self.number, len(record), self._file, start + _RECORD.size), record
             else:
                 break
         if self.size < length and (final_size is not None or self._is_sealed_past(self.size, length)):
@@ -191,4 +192,4 @@ class Spill:
                 self._current, self._size = weakref.ref(file), 0
             start = self._size
             self._size = file.write(start, view)
-        return Extent(0, len(view), file, start)
+        return _FileExtent(0, len(view), file, start)

@@ -13,11 +13,10 @@ from typing import Annotated
 import msgspec
 
 from ...protocol.errors import StorageError
-from .checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from .checkpoint import read_checkpoint, write_checkpoint
+from .disk import Checkpoint, Extent
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
-from .journal import Extent, Segment, Spill
-
-__all__ = ["Checkpoint", "Extent", "Spill", "Store"]
+from .journal import Segment
 
 FORMAT = 1
 _MANIFEST = "store.json"

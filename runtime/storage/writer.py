@@ -7,7 +7,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from ...protocol.frames import Frame
-from .store import Checkpoint, Extent, Store
+from .disk import Checkpoint, Extent
+from .store import Store
 
 Post = Callable[[Callable[[], None]], None]
 _Task = tuple[Callable[[], Any] | None, Callable[..., None] | None]  # no work means a sync

@@ -179,14 +179,14 @@ def run_python(script, cwd=None, **environment):
 def test_numba_loads_only_for_a_large_state_and_float64_only_when_used():
     fused(4), fused(8)  # fills the cache
     script = """
-        import sys, numpy as np
-        from syncline.protocol import codecs, kernels
-        kernels.prepare(1000, wait=True)
+        import sys
+        from syncline.protocol import kernels
+        from syncline.protocol.kernels import loader
+        loader.prepare(1000, wait=True)
         print("numba" in sys.modules)
-        kernels.prepare(10**7, wait=True)
-        print(len(kernels.forms[4].follow.stats.cache_hits), 8 in kernels.forms)
-        codecs.Raw().decode(np.zeros(8, np.uint8), np.zeros(1))
-        kernels.prepare(10**7, wait=True)
+        loader.prepare(10**7, wait=True)
+        print(len(kernels.forms[4].follow.stats.cache_hits), kernels.forms[8] is not kernels.plain)
+        loader.prepare(10**7, [8], wait=True)
         print(len(kernels.forms[8].follow.stats.cache_hits))
     """
     assert run_python(script) == (["False", "1", "False", "1"], "")
@@ -201,7 +201,8 @@ def test_the_numpy_form_serves_if_numba_is_missing_or_broken(sabotage, warning):
         import sys
         {sabotage}
         from syncline.protocol import kernels
-        kernels.prepare(10**7, wait=True)
+        from syncline.protocol.kernels import loader
+        loader.prepare(10**7, [4, 8], wait=True)
         print(kernels.forms[4] is kernels.forms[8] is kernels.plain)
     """)
     assert printed == ["True"]
@@ -217,8 +218,9 @@ def test_a_process_can_fork_and_exit_in_mid_compilation_with_nowhere_to_cache(tm
         import atexit, os, time, warnings
         atexit.register(lambda: print(kernels.forms[4].add_middle is kernels.plain.add_middle))
         from protocol import kernels
-        kernels.prepare(10**7)
-        while kernels.forms[4] is kernels.plain and kernels._loaders[4].is_alive():
+        from protocol.kernels import loader
+        loader.prepare(10**7)
+        while kernels.forms[4] is kernels.plain and loader._loaders[4].is_alive():
             time.sleep(0.01)
         time.sleep(0.02)
         warnings.simplefilter("ignore", DeprecationWarning)

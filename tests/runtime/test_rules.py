@@ -41,7 +41,9 @@ class Merger:
             for delta, weight in zip(deltas, weights, strict=True)
             if delta is not None
         )
-        self.rule.step(self.codec, given, len(deltas), self.slots, self.state)
+        rules.add_step(
+            self.rule, self.codec, given, len(deltas), self.slots, self.state, tempfile.TemporaryFile
+        )
         return self.state
 
 
@@ -167,7 +169,9 @@ def test_the_medians_memory_does_not_grow_with_the_workers():
     given = ((np.ascontiguousarray(delta).view(np.uint8), 1 / 129) for delta in deltas)
     tracemalloc.start()
     with ThreadPoolExecutor(1) as fresh_thread:
-        fresh_thread.submit(Median().step, RAW, given, 129, [], merger.state).result()
+        fresh_thread.submit(
+            rules.add_step, Median(), RAW, given, 129, [], merger.state, tempfile.TemporaryFile
+        ).result()
     _, most = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (merger.state == 64).all()

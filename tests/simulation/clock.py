@@ -1,10 +1,14 @@
 """Simulated time, and the processes that live in it. All chance comes from one seed."""
 
 import heapq
+import tempfile
 from collections import Counter
 from functools import partial
 from itertools import count
 from random import Random
+
+from syncline.protocol import frames
+from syncline.runtime.stopwatch import Stopwatch
 
 
 class Clock:
@@ -38,13 +42,20 @@ class Clock:
 class Process:
     """One life of a program: the `Host` of a core. A restart is a new process with the same name."""
 
-    def __init__(self, name, clock, network):
+    allocate = staticmethod(frames.allocate)
+    temporary_file = staticmethod(tempfile.TemporaryFile)
+
+    def __init__(self, name, clock, network, resting):
         self.name, self.clock, self.network = name, clock, network
+        self.stopwatch = Stopwatch(self.now, resting)
         self.alive = True
         self._backlog = None  # a list while the process is frozen
 
     def now(self):
         return self.clock.now
+
+    def load_kernels(self, elements, itemsizes):
+        pass  # the plain form gives the same bits
 
     def random_id(self):
         return self.clock.random.getrandbits(62) + 1

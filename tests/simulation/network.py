@@ -48,20 +48,20 @@ class Network:
         self._subscriptions.append(subscription := _Subscription(process, on_hint))
         return subscription
 
-    def announce(self, broker):
+    def announce(self, broker, frame):
         for subscription in self._subscriptions:
             reachable = self.apart_until(broker.name, subscription.process.name) <= self.clock.now
             if reachable and self.clock.random.random() < 0.8:
-                subscription.process.soon("network", subscription.hint)
+                subscription.process.soon("network", partial(subscription.hint, frame))
 
 
 class _Subscription:
     def __init__(self, process, on_hint):
         self.process, self._on_hint = process, on_hint
 
-    def hint(self):
+    def hint(self, frame):
         if self._on_hint:
-            self._on_hint()
+            self._on_hint(frame)
 
     def close(self):
         self._on_hint = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from syncline.nodes.broker import archive, recovery
+from syncline.nodes.broker import archive, checkpoints
 from syncline.nodes.broker import core as broker_core
 from syncline.nodes.broker.leader import state as led_state
 from syncline.protocol import frames, layout
@@ -112,8 +112,8 @@ class Run:
         shrink(layout, "SHARE_BYTES", random.choice([40, 40, 150]))
         shrink(frames, "_CHUNKS_OF_WORK", random.choice([1, 4]))
         shrink(lane, "INLINE_ELEMENTS", random.choice([0, 20, 1000]))
-        shrink(recovery, "ENTRIES", random.choice([2, 10, 1000]))
-        shrink(recovery, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
+        shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))
+        shrink(checkpoints, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
         shrink(led_state, "ABANDONED_SECONDS", _LIVENESS / 2)
         shrink(led_state, "STALE_ROUNDS", random.choice([1, 16]))
         if random.random() < 0.25:

@@ -14,7 +14,6 @@ from syncline.nodes.worker.links import Links
 from syncline.protocol.messages import PROTOCOL, Hello
 from syncline.runtime.limits import Limits
 from syncline.runtime.storage import files, journal, store
-from syncline.runtime.timers import Timers
 
 from .clock import Clock, Process
 from .disk import Disk
@@ -66,20 +65,19 @@ class World(ExitStack):
 
 class Broker(Process):
     def __init__(self, world, index):
-        super().__init__(f"shard{index}", world.clock, world.network)
+        super().__init__(f"shard{index}", world.clock, world.network, "wait")
         self.index, self.error, self._disk = index, None, None
-        self._spill = store.Spill()
-        timers = Timers(self.now, "wait")
+        self._spill = journal.Spill()
         if world.directory:
             opened = store.Store(world.directory / self.name)
             try:
-                shard, tail = recover(opened, timers)
+                shard, tail = recover(opened, self)
             except BaseException:
                 opened.close()
                 raise
             self._disk = Disk(self, opened)
         else:
-            shard, tail = Shard(f"{self.random_id():032x}", timers), deque()
+            shard, tail = Shard(f"{self.random_id():032x}", self), deque()
         config = BrokerConfig(
             address=f"tcp://{self.name}:7700",
             announce="tcp://*:7701",
@@ -88,7 +86,7 @@ class Broker(Process):
             liveness=world.liveness,
             limits=world.limits,
         )
-        self.core = BrokerCore(self, config, shard, tail, self._disk, timers)
+        self.core = BrokerCore(self, config, shard, tail, self._disk)
         world.network.listeners[config.address] = self
 
     def reply(self, route, frame):
@@ -98,7 +96,7 @@ class Broker(Process):
             route.down.send(frame)
 
     def announce(self, frame):
-        self.network.announce(self)
+        self.network.announce(self, frame)
 
     def spill(self, record, done):
         self.clock.fired["spill"] += 1
@@ -126,10 +124,10 @@ class Pending:
 
 class Worker(Process):
     def __init__(self, world, name, *, rank=0, run="", timeout=None):
-        super().__init__(name, world.clock, world.network)
+        super().__init__(name, world.clock, world.network, "compute")
         self._world = world
         hello = Hello(PROTOCOL, name=name, rank=rank, host=name, pid=self.random_id(), run=run)
-        self.core = WorkerCore(Links(self, LEADER, hello, timeout, Timers(self.now)))
+        self.core = WorkerCore(Links(self, LEADER, hello, timeout))
         self.pending = []
 
     def start(self, steps, then=None):

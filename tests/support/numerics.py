@@ -10,7 +10,7 @@ import pytest
 
 from support import ROOT
 from syncline.protocol import kernels
-from syncline.protocol.kernels import plain
+from syncline.protocol.kernels import loader, plain
 
 CHUNK = 131_072
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -25,8 +25,8 @@ def fused(itemsize):
 
 @contextmanager
 def using(form):
-    for loader in list(kernels._loaders.values()):
-        loader.join()  # or it would swap the form back
+    for thread in list(loader._loaders.values()):
+        thread.join()  # or it would swap the form back
     with patch.dict(kernels.forms, {size: fused(size) if form == "numba" else plain for size in (4, 8)}):
         yield
 

@@ -5,7 +5,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from syncline.runtime.net.keys import split_address
+from syncline.runtime.net.addresses import split_address
 
 
 class _Connection:

@@ -10,7 +10,7 @@ import msgspec
 from ....protocol.errors import StorageError, UsageError
 from ....protocol.frames import encode
 from ....protocol.messages import Enrol, Entry, Hello, Logged, Order, Report, Serve
-from ....runtime.host import Disk
+from ....runtime.storage.disk import Disk
 from ..ledger import Ledger
 from ..peer import Peer
 from ..shard.executor import Shard

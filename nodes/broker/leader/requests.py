@@ -227,7 +227,7 @@ class Leader:
         self._check_size(ours, new=state is None)
         try:
             # Once the state is in the log, every restart would fail the same way.
-            Span(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings)
+            Span(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings, self._host)
         except MemoryError:
             raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
         key = self._host.random_id()

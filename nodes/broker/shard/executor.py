@@ -6,10 +6,9 @@ from functools import partial
 from ....protocol.errors import Error, ProtocolError, StorageError
 from ....protocol.frames import Frame
 from ....protocol.messages import Commit, Create, Drop, Logged, Order, Staged, Upload
-from ....runtime.host import Disk, Host
+from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
-from ....runtime.storage.store import Extent
-from ....runtime.timers import Timers
+from ....runtime.storage.disk import Disk, Extent
 from ..ledger import Ledger
 from ..peer import Peer
 from .staging import Part, Source, Staging, check_upload
@@ -24,8 +23,8 @@ Keep = Callable[[Frame, Callable[[Extent], None]], None]
 class Shard:
     """Until `start`, it works inline and writes nothing: that is how a journal is replayed."""
 
-    def __init__(self, store: str, timers: Timers, ledger: Ledger | None = None) -> None:
-        self.store, self._timers = store, timers
+    def __init__(self, store: str, resources: Resources, ledger: Ledger | None = None) -> None:
+        self.store, self._resources = store, resources
         self.ledger = ledger or Ledger()
         self.states: dict[int, ServedState] = {}
         self.peers: dict[int, Peer] = {}  # data links, by client
@@ -189,7 +188,7 @@ class Shard:
         assert self.index is not None, "states are created once every shard has enrolled"
         record = self.ledger.states[state]
         self.states[state] = ServedState(
-            state, record, self.ledger.shards, self.index, self._host, self._timers
+            state, record, self.ledger.shards, self.index, self._host, self._resources
         )
 
     def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:

@@ -25,8 +25,9 @@ from ....protocol.frames import (
 )
 from ....protocol.layout import Array, Kind, Layout, Tensor, chunks
 from ....protocol.messages import Form, Patch, Piece
-from ....runtime.net.buffers import allocate
+from ....runtime.host import Resources
 from ....runtime.options import Settings
+from ....runtime.rules import add_step
 from .staging import Source
 
 _SORT_PREFIX_BYTES = 64
@@ -52,7 +53,10 @@ def arrays_for(tensor: Tensor, settings: Settings) -> list[str]:
 
 
 class Span:
-    def __init__(self, state: int, layout: Layout, shard: int, settings: Settings) -> None:
+    def __init__(
+        self, state: int, layout: Layout, shard: int, settings: Settings, resources: Resources
+    ) -> None:
+        self._resources = resources
         self._state, self._settings = state, settings
         self.tensors = layout.tensors
         self.bounds = layout.spans.get(shard, {})
@@ -85,7 +89,9 @@ class Span:
         jobs = []
         for part, (number, batch, fill, passes) in enumerate(groups):
             patch = Patch(self._state, version, part, part == len(groups) - 1, batch, NO_DATA)
-            jobs.append(FrameJob(number, partial(_build, patch, fill), passes * elements_in(batch)))
+            jobs.append(
+                FrameJob(number, partial(_build, patch, fill, self._resources), passes * elements_in(batch))
+            )
         return PatchPlan(jobs, sum(piece.size for _, batch, _, _ in groups for piece in batch))
 
     # Reading
@@ -173,7 +179,7 @@ class Span:
         elif kind is Kind.PARAMETER:
             change, *slots = [values, *memory] if codec.lossless else memory
             deltas = ((source.read(), source.share) for source in _by_content(sources))
-            self._settings.rule.step(codec, deltas, count, slots, change)
+            add_step(self._settings.rule, codec, deltas, count, slots, change, self._resources.temporary_file)
             if not codec.lossless:
                 codec.patch_codec.emit(change, data[:-DIGEST_BYTES], values)
                 data.data[-DIGEST_BYTES:] = digest(values)
@@ -224,8 +230,8 @@ class Span:
         return then()
 
 
-def _build(patch: Patch, fill: Fill) -> Frame:
-    frame, data = reserve(patch, allocate)
+def _build(patch: Patch, fill: Fill, resources: Resources) -> Frame:
+    frame, data = reserve(patch, resources.allocate)
     for piece, own in split(patch.pieces, data):
         fill(piece, own)
     return frame

@@ -9,11 +9,11 @@ import numpy as np
 from ....protocol import layout, rows
 from ....protocol.codecs import Codec, Raw
 from ....protocol.errors import ProtocolError, RefusedError
-from ....protocol.frames import joined, split
+from ....protocol.frames import encoded_size, joined, split
 from ....protocol.layout import MAX_MAGNITUDE, Array, Kind, Tensor
 from ....protocol.messages import Form, Piece, Upload
 from ....runtime.options import Settings
-from ....runtime.storage.store import Extent
+from ....runtime.storage.disk import Extent
 
 _RAW = Raw()
 
@@ -70,11 +70,6 @@ class Staging:
             for piece in part.pieces:
                 yield Source(piece, part, offset, share)
                 offset += piece.size
-
-
-def encoded_size(tensor: Tensor, form: Form, count: int, codec: Codec) -> int:
-    coded = form is Form.DELTA and tensor.kind is Kind.PARAMETER
-    return codec.size(count, tensor.master) if coded else count * tensor.master.itemsize
 
 
 def check_upload(

@@ -1,20 +1,17 @@
 """One state on one shard: merges in log order, and streams patches to the workers that follow it."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from ....protocol import kernels
 from ....protocol.frames import Frame
 from ....protocol.layout import Layout
 from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch
-from ....runtime.host import Host
+from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
 from ....runtime.net.channel import Channel
 from ....runtime.options import resolve
-from ....runtime.timers import Timers
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
 from .staging import Source
@@ -36,19 +33,25 @@ class _Frames:
 
 class ServedState:
     def __init__(
-        self, state: int, record: StateRecord, shards: int, shard: int, host: Host | None, timers: Timers
+        self,
+        state: int,
+        record: StateRecord,
+        shards: int,
+        shard: int,
+        host: Host | None,
+        resources: Resources,
     ) -> None:
-        self._state, self._record, self._timers = state, record, timers
+        self._state, self._record, self._stopwatch = state, record, resources.stopwatch
         self.settings = resolve(record.definition.options)
         layout = Layout(record.definition.tensors, shards)
         self.takes_part = shard in layout.spans
-        self.span = Span(state, layout, shard, self.settings)
+        self.span = Span(state, layout, shard, self.settings, resources)
         self.lane = Lane(host)
         self._patches: deque[_Frames] = deque()  # the newest versions', together no larger than the share
         self._patch_bytes = 0
         self._whole: _Frames | None = None
         self._steps = 0
-        kernels.prepare(layout.elements)
+        resources.load_kernels(layout.elements, layout.float_sizes)
 
     def merge(self, commit: Commit, sources: Iterable[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
@@ -118,7 +121,7 @@ class ServedState:
     ) -> None:
         def done(result: tuple[Frame, float]) -> None:
             frame, seconds = result
-            self._timers._charge(phase, seconds)
+            self._stopwatch.charge(phase, seconds)
             into.frames.append(frame)
             for channel, start in listeners.items():
                 if len(into.frames) == 1:
@@ -128,9 +131,4 @@ class ServedState:
         self._steps += 1
         for job in plan.jobs:
             step = None if job.step is None else (self._steps, job.step)
-            self.lane.add(step, partial(_timed, job.work), job.elements, done)
-
-
-def _timed(work: Callable[[], Frame]) -> tuple[Frame, float]:
-    started = time.perf_counter()
-    return work(), time.perf_counter() - started
+            self.lane.add(step, partial(self._stopwatch.timed, job.work), job.elements, done)

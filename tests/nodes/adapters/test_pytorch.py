@@ -14,7 +14,7 @@ from support.joining import eventually, serving, together
 from torch import nn
 
 import syncline
-from syncline.nodes.adapters.base import adapt
+from syncline.nodes.adapters.detect import adapt
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -17,7 +17,8 @@ from zmq.utils.monitor import parse_monitor_message
 import syncline
 from syncline.protocol.frames import decode, encode
 from syncline.protocol.messages import PROTOCOL, Announce, Hello, Welcome
-from syncline.runtime.net.keys import Credentials, Keys, Target, beside, parse_target, public_key
+from syncline.runtime.net.addresses import beside
+from syncline.runtime.net.keys import Credentials, Keys, Target, parse_target, public_key
 
 SECRET_NAME = "a-name-that-must-stay-private"
 SECRET_VALUES = np.frombuffer(b"eight by" * 100, np.int64)

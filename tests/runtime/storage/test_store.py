@@ -16,8 +16,10 @@ import safetensors.numpy
 from support.needs import need, need_root
 
 from syncline.protocol.errors import StorageError
+from syncline.runtime.storage.disk import Checkpoint
 from syncline.runtime.storage.files import UNFINISHED
-from syncline.runtime.storage.store import Checkpoint, Spill, Store
+from syncline.runtime.storage.journal import Spill
+from syncline.runtime.storage.store import Store
 
 CHECKPOINT = "checkpoint.safetensors"
 

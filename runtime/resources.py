@@ -1,0 +1,23 @@
+"""This process's clock, memory, temporary files and kernels, as a core's `Resources`."""
+
+import tempfile
+from collections.abc import Collection
+from io import BufferedRandom
+
+from ..protocol.kernels import loader
+from .net import buffers
+from .stopwatch import Stopwatch
+
+
+class ProcessResources:
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
+
+    def allocate(self, size: int) -> memoryview:
+        return buffers.allocate(size)
+
+    def temporary_file(self) -> BufferedRandom:
+        return tempfile.TemporaryFile()
+
+    def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
+        loader.prepare(elements, itemsizes)

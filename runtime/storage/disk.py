@@ -1,0 +1,49 @@
+"""Storage as a broker's core sees it. `writer.py` provides it, and so does the simulator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from ...protocol.frames import Frame
+
+
+@dataclass
+class Checkpoint:
+    meta: bytes
+    arrays: dict[str, NDArray[Any]]
+
+
+class Extent(Protocol):
+    """Where a record lies. Any thread may read it, even after its segment has been trimmed."""
+
+    @property
+    def segment(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, start: int, size: int) -> bytes: ...
+
+
+class Disk(Protocol):
+    """A store that works in the background. Calls take effect, and call back, in order."""
+
+    id: str
+    segment: int
+
+    def append(
+        self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False
+    ) -> None:
+        """Ask for `cached` if the record will be read back soon."""
+
+    def sync(self, done: Callable[[], None]) -> None: ...
+
+    def uncache(self) -> None:
+        """A hint: nothing that was appended so far will be read soon."""
+
+    def rotate(self) -> None: ...
+
+    def save(self, checkpoint: Checkpoint, keep_from: int, done: Callable[[], None]) -> None:
+        """The one call that later ones may overtake."""
