@@ -66,7 +66,9 @@ def loss_curve(losses: Sequence[tuple[int, float]], columns: int, blocks: str = 
     means = [
         fmean(loss for _, loss in points[start : max(stop, start + 1)]) for start, stop in pairwise(edges)
     ]
-    low, high, steps = min(means), max(means), len(blocks) - 1
+    low = min(means)
+    high = max(means)
+    steps = len(blocks) - 1
     heights = [1 + round((mean - low) / (high - low or 1) * (CURVE_ROWS * steps - 1)) for mean in means]
     labels = {CURVE_ROWS - 1: f"{high:.4g}", CURVE_ROWS // 2: "loss", 0: f"{low:.4g}"}
     lines = [

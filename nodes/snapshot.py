@@ -16,7 +16,8 @@ class Snapshot(Mapping[str, Array]):
             array.flags.writeable = False
         # A view of a read-only array cannot be made writable again.
         self._arrays = {name: array.view() for name, array in _arrays.items()}
-        self._version, self._weight = _version, _weight
+        self._version = _version
+        self._weight = _weight
 
     @property
     def version(self) -> int:

@@ -209,7 +209,8 @@ class Q2(_Quantizer):
     """2 bits a value, and a scale for each 128. Patches are q4."""
 
     name = "q2"
-    _kind, _patch_kind = 2, 4
+    _kind = 2
+    _patch_kind = 4
 
     @property
     def patch_codec(self) -> Codec:

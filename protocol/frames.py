@@ -54,7 +54,8 @@ def reserve(message: Upload | Patch, allocate: Callable[[int], memoryview] = all
 
 def split(pieces: Iterable[Piece], data: Array | memoryview) -> Iterator[tuple[Piece, Array]]:
     """Pair each piece with its bytes."""
-    whole, offset = np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data, 0
+    whole = np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data
+    offset = 0
     for piece in pieces:
         yield piece, whole[offset : offset + piece.size]
         offset += piece.size
@@ -82,7 +83,8 @@ def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:
         full = size > _DATA_BYTES or work > length * _CHUNKS_OF_WORK * layout.CHUNK_ELEMENTS
         if not groups or full or len(groups[-1]) == _PIECES:
             groups.append([])
-            size, work = piece.size, piece.stop - piece.start
+            size = piece.size
+            work = piece.stop - piece.start
         groups[-1].append(piece)
     return groups
 

@@ -47,7 +47,10 @@ class Tensor:
             raise UsageError(
                 f"Tensor {spec.name!r} has dtype {spec.dtype}. Convert it to one of {', '.join(DTYPES)}."
             )
-        self.index, self.spec, self.name, self.shape = index, spec, spec.name, spec.shape
+        self.index = index
+        self.spec = spec
+        self.name = spec.name
+        self.shape = spec.shape
         self.dtype = DTYPES[spec.dtype]
         self.size = math.prod(spec.shape)
         self.row_size = math.prod(spec.shape[1:])

@@ -18,7 +18,8 @@ def read(array: Array, start: int, stop: int, dtype: np.dtype[Any]) -> Array:
     """A view if possible, else a copy that lasts until this thread's next call."""
     if is_plain(array, dtype):
         return array.reshape(-1)[start:stop]
-    out, offset = scratch("range", stop - start, dtype), 0
+    out = scratch("range", stop - start, dtype)
+    offset = 0
     for block in _blocks(array, start, stop):
         np.copyto(out[offset : offset + block.size].reshape(block.shape), block, casting="unsafe")
         offset += block.size
@@ -43,7 +44,8 @@ def _blocks(array: Array, start: int, stop: int) -> Iterator[Array]:
         yield array.reshape(-1)[start:stop]
         return
     width = array.size // len(array)
-    low, high = -(-start // width), stop // width
+    low = -(-start // width)
+    high = stop // width
     if low > high:
         yield from _blocks(array[high], start % width, stop % width)
         return

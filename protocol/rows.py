@@ -53,7 +53,8 @@ def cut(tensor: Tensor, rows: Array, span: tuple[int, int]) -> Iterator[tuple[Pi
         count = int(rows.searchsorted(row))
         return count * width + (within if count < len(rows) and rows[count] == row else 0)
 
-    low, high = elements_before(span[0]), elements_before(span[1])
+    low = elements_before(span[0])
+    high = elements_before(span[1])
     step = layout.CHUNK_ELEMENTS // 2  # the other half is room for indices
     for first in range(low, high, step):
         count = min(step, high - first)

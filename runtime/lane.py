@@ -58,7 +58,8 @@ class Lane:
 
     def _work(self, job: _Job) -> bool:
         """On another thread. If nothing waits for the job, the core's thread is spared a wake-up."""
-        job.result, job.work = job.work(), _nothing
+        job.result = job.work()
+        job.work = _nothing
         if job.done is None:
             job.finished = True
         return bool(job.done or self._waiting)
@@ -71,7 +72,8 @@ class Lane:
         if self._advancing:
             return
         self._advancing = True
-        waiting, running = self._waiting, self._running
+        waiting = self._waiting
+        running = self._running
         try:
             while True:
                 if running and running[0].finished:
@@ -83,7 +85,8 @@ class Lane:
                     if self.host and job.elements > INLINE_ELEMENTS:
                         self.host.run(partial(self._work, job), partial(self._finish, job))
                     else:
-                        job.finished, job.result = True, job.work()
+                        job.finished = True
+                        job.result = job.work()
                 else:
                     return
         finally:

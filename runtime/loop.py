@@ -76,7 +76,10 @@ class LoopHost(ProcessResources):
         stopwatch: Stopwatch,
     ) -> None:
         super().__init__(stopwatch)
-        self._thread, self._loop, self._credentials, self._failed = thread, thread.loop, credentials, failed
+        self._thread = thread
+        self._loop = thread.loop
+        self._credentials = credentials
+        self._failed = failed
         self.timers_run = True
         self.shards: Callable[[], int] = lambda: 1  # among which a new connection shares the link
 

@@ -33,21 +33,22 @@ def _checked(name: str, value: Any) -> Any:
         kind, make = (Rule, make_rule) if name == "rule" else (Codec, make_codec)
         if isinstance(value, str | Choice):
             return make(value) if isinstance(value, str) else make(value.name, value.settings)
-        valid, wanted = (
-            isinstance(value, kind),
-            f"a name or a {name} object, such as a class called with its settings",
-        )
+        valid = isinstance(value, kind)
+        wanted = f"a name or a {name} object, such as a class called with its settings"
     elif name == "mode":
-        valid, wanted = isinstance(value, str) and value in ("rounds", "async"), "'rounds' or 'async'"
+        valid = isinstance(value, str) and value in ("rounds", "async")
+        wanted = "'rounds' or 'async'"
     elif name == "grace":
-        valid, wanted = isinstance(value, Real) and float(value) >= 0, "a number of seconds, 0 or more"
+        valid = isinstance(value, Real) and float(value) >= 0
+        wanted = "a number of seconds, 0 or more"
         value = float(value) if valid else value
     elif name == "staleness" and value is None:
         return None
     elif name in ("workers", "staleness"):
         least = int(name == "workers")
         valid = isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) < 2**31
-        wanted, value = f"a whole number from {least} up", int(value) if valid else value
+        wanted = f"a whole number from {least} up"
+        value = int(value) if valid else value
     else:
         raise UsageError(f"Unknown option {name!r}. The options are {', '.join(_NAMES)}.")
     if not valid:
@@ -91,7 +92,8 @@ def frozen(settings: Settings) -> Options:
 
 def require_same(state: str, settings: Settings, asked: Options) -> None:
     for name, value in _given(asked).items():
-        theirs, ours = getattr(settings, name), _checked(name, value)
+        theirs = getattr(settings, name)
+        ours = _checked(name, value)
         if theirs != ours:
             raise MismatchError(
                 f"State {state!r} has {name}={describe(theirs)}, but this worker asked for {describe(ours)}. "

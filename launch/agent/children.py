@@ -91,7 +91,8 @@ class Child:
             def relay(seconds: float, closing: bool = False) -> None:
                 nonlocal last_line
                 for key, _ in pipes.select(seconds):
-                    data, now = os.read(key.fd, 1 << 20), time.monotonic()
+                    data = os.read(key.fd, 1 << 20)
+                    now = time.monotonic()
                     lines = key.data.feed(data, now)
                     if closing or not data:
                         pipes.unregister(key.fileobj)

@@ -55,7 +55,8 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._ending.put(None))
         client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
-        hostname, scratch = socket.gethostname(), str(self._scratch)
+        hostname = socket.gethostname()
+        scratch = str(self._scratch)
         self._report(
             messages.AgentHello(version("syncline"), sys.executable, hostname, scratch, client, server)
         )
@@ -70,7 +71,8 @@ class Agent:
     def close(self) -> None:
         with self._starting:
             self._closing = True
-            children, followers = list(self._children.values()), list(self._followers)
+            children = list(self._children.values())
+            followers = list(self._followers)
         deadline = time.monotonic() + GRACE_SECONDS
         for child in children:
             child.signal(signal.SIGTERM)
@@ -217,7 +219,8 @@ def _enter(directories: list[Path], create: bool) -> bytes:
 
 def _locate(command: list[bytes]) -> list[bytes]:
     # -u, since output that sits in a buffer comes late, or never if the worker is killed.
-    python, name = [messages.PYTHON, b"-u"], os.fsdecode(command[0])
+    python = [messages.PYTHON, b"-u"]
+    name = os.fsdecode(command[0])
     if name in ("python", "python3", sys.executable):
         return python + command[1:]
     if name == "-m":

@@ -21,7 +21,8 @@ _PARTIAL = f".{secrets.token_hex(4)}.part"
 def working_files(root: Path) -> list[Path]:
     """What --copy sends: no virtual environment, no run directory, and nothing that git ignores."""
     ignored = _ignored_by_git(root)
-    files, total = [], 0
+    files = []
+    total = 0
     for parent, folders, names in os.walk(root):
         folders[:] = [name for name in folders if _is_worth_copying(Path(parent, name), ignored)]
         for path in (Path(parent, name) for name in names):
@@ -58,17 +59,20 @@ def read_pieces(root: Path, files: Iterable[Path]) -> Iterator[list[FilePiece]]:
     batch: list[FilePiece] = []
     room = BATCH_BYTES
     for path in files:
-        name, mode = os.fsencode(path.relative_to(root)), path.stat().st_mode & 0o777
+        name = os.fsencode(path.relative_to(root))
+        mode = path.stat().st_mode & 0o777
         with path.open("rb") as file:
             last = False
             while not last:
-                offset, data = file.tell(), file.read(room)
+                offset = file.tell()
+                data = file.read(room)
                 last = len(data) < room
                 batch.append(FilePiece(name, offset, data, mode, last))
                 room -= len(data) + len(name) + 64
                 if room <= 0:
                     yield batch
-                    batch, room = [], BATCH_BYTES
+                    batch = []
+                    room = BATCH_BYTES
     if batch:
         yield batch
 

@@ -33,7 +33,8 @@ def status(
     from ..run.directory import find_run
 
     if run := find_run(directory) if watch and named_broker(broker, directory) is None else None:
-        directory, timeout = run, max(timeout, RESTART_SECONDS)
+        directory = run
+        timeout = max(timeout, RESTART_SECONDS)
     address = locate(broker, directory)
 
     async def statuses() -> AsyncIterator["Status"]:

@@ -53,7 +53,8 @@ def _batches(count: int, random: np.random.Generator) -> Iterator[NDArray[np.int
 
 async def _train(directory: Path) -> None:
     plan = msgspec.json.decode((directory / "plan.json").read_bytes(), type=DemoPlan)
-    images, labels = np.load(directory / "images.npy", mmap_mode="r"), np.load(directory / "labels.npy")
+    images = np.load(directory / "images.npy", mmap_mode="r")
+    labels = np.load(directory / "labels.npy")
     random = np.random.default_rng(rank())
     batches = _batches(len(labels), random)
     model = MLP(plan.sizes)
@@ -68,7 +69,8 @@ async def _train(directory: Path) -> None:
     async with connect() as client:
         state = await client.open("model", model.parameters, rule=RULE, codec=plan.codec)
         await state.load_base(model.parameters)
-        bytes_to_join, syncs = client.bytes_sent + client.bytes_received, 0
+        bytes_to_join = client.bytes_sent + client.bytes_received
+        syncs = 0
         while state.version < plan.rounds:
             done = state.version + np.arange(plan.steps_per_round) / plan.steps_per_round
             loss = float(np.mean([step(rate) for rate in RATE * (1 - done / plan.rounds)]))
@@ -78,7 +80,8 @@ async def _train(directory: Path) -> None:
                 print(f"round {state.version} loss {loss:.3f}", flush=True)
         if rank() == 0:
             np.savez(directory / "model.npz", allow_pickle=False, **await state.pull())
-        bytes_in_all, timers = client.bytes_sent + client.bytes_received, client.timers.seconds
+        bytes_in_all = client.bytes_sent + client.bytes_received
+        timers = client.timers.seconds
         report = DemoReport(syncs, bytes_to_join, bytes_in_all, timers, (await client.status()).timers)
     (directory / f"report-{rank()}.json").write_bytes(msgspec.json.encode(report))
 

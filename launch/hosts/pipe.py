@@ -48,7 +48,8 @@ class PipedProcess:
             self._stderr.close()
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}.") from None
         assert self.process.stdin and self.process.stdout
-        self.stdin, self.stdout = self.process.stdin, self.process.stdout
+        self.stdin = self.process.stdin
+        self.stdout = self.process.stdout
 
     async def end(self, seconds: float) -> str:
         """Returns the end of what it wrote to stderr."""
@@ -99,7 +100,8 @@ class AgentPipe:
                 f"{hello.python} has syncline {hello.version}, but this is {version('syncline')}. "
                 "Install the same version everywhere."
             )
-        self.hello, self.is_open = hello, True
+        self.hello = hello
+        self.is_open = True
         self._reader = asyncio.create_task(self._read())
         self._pinger = asyncio.create_task(self._ping())
 

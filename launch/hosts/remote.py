@@ -35,7 +35,8 @@ class Remote:
 
     async def connect(self) -> None:
         """Start an agent, in place of any earlier one."""
-        link, agent = AgentPipe(self._transcript), [sys.executable, *AGENT]
+        link = AgentPipe(self._transcript)
+        agent = [sys.executable, *AGENT]
         if self.over_ssh:
             command = ssh.agent_command(self.host, self._plan.ssh_config)
             await link.open(command, partial(ssh.explain, self.host))
@@ -43,13 +44,15 @@ class Remote:
             await link.open([os.path.expanduser(self.host.python or agent[0]), *agent[1:]], last_line)
         else:
             await link.open(slurm.srun(self.name, [*agent, "--leased"]), last_line)
-        self.link, self._connected = link, True
+        self.link = link
+        self._connected = True
         if self._scratch:
             await link.tell(messages.Replace(self._scratch))
         self._scratch = link.hello.scratch
 
     async def disconnect(self) -> str:
-        connected, self._connected = self._connected, False
+        connected = self._connected
+        self._connected = False
         return await self.link.close() if connected else ""
 
     async def enter(self, run_id: str, files: list[Path] | None) -> None:

@@ -99,7 +99,8 @@ class Tunnel:
         await self._end()
 
     async def _end(self) -> str:
-        carrier, self._carrier = self._carrier, None
+        carrier = self._carrier
+        self._carrier = None
         return await carrier.end(0) if carrier else ""
 
     async def _dig(self) -> None:

@@ -37,7 +37,8 @@ def detach(plan: Plan) -> int:
 
 
 def _serve(plan: Plan) -> int:
-    result, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    result = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     launcher = Launcher(plan)
 

@@ -163,7 +163,8 @@ def find_broker(directory: Path | None) -> str | None:
 
 
 def wait_until_ended(directory: Path | None, timeout: float) -> bool:
-    found, deadline = find_run(directory), time.monotonic() + timeout
+    found = find_run(directory)
+    deadline = time.monotonic() + timeout
     while found and RunDirectory(found).is_live():
         if time.monotonic() > deadline:
             return False

@@ -90,7 +90,8 @@ class Launcher:
                 asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
 
     async def _conduct(self) -> Ending:
-        plan, survey = self._plan, self._survey
+        plan = self._plan
+        survey = self._survey
         if self._record.shards and (plan.invite or not plan.durable):
             raise UsageError(
                 f"{self.run.path} holds states, which this run would not use. Give another --dir."
@@ -131,7 +132,9 @@ class Launcher:
         return self._ending() or ending
 
     async def _open_record(self) -> list[StorePath | None]:
-        plan, record, where = self._plan, self._record, _shown(self.run.path)
+        plan = self._plan
+        record = self._record
+        where = _shown(self.run.path)
         command = shlex.join(word.decode(errors="replace") for word in plan.command)
         if plan.invite:
             self._say(f"Joining a run. The logs of these workers are in {where}.")
@@ -140,7 +143,8 @@ class Launcher:
             self._say(f"Resuming the run in {where}.{before}")
         else:
             self._say(f"Starting fresh in {where}." + ("" if plan.durable else " No states will be kept."))
-        record.command, record.port = command, self._survey.port
+        record.command = command
+        record.port = self._survey.port
         record.ssh_config = plan.ssh_config or record.ssh_config
         self.run.write(record)
         if not plan.invite:
@@ -226,7 +230,8 @@ class Launcher:
     async def _keep(
         self, process: Process, site: Remote, start: Callable[[], Awaitable[messages.Death]]
     ) -> None:
-        supervision, again = self._supervision, True
+        supervision = self._supervision
+        again = True
         while again:
             await self._until(
                 lambda: (

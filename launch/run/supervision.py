@@ -62,7 +62,8 @@ class Supervision:
         return self._stopped_at is not None
 
     def started(self, process: Process, now: float) -> None:
-        process.phase, process.since = Phase.RUNNING, now
+        process.phase = Phase.RUNNING
+        process.since = now
 
     def stopped(self, now: float) -> None:
         """A client has stopped the broker."""
@@ -105,7 +106,8 @@ class Supervision:
                 self._fail(Ending(1, f"Lost {process.label}, which cannot be restarted."))
             return False
         process.restarts += 1
-        process.phase, process.since = Phase.AWAY, now
+        process.phase = Phase.AWAY
+        process.since = now
         return True
 
     def ending(self, now: float) -> Ending | None:
@@ -145,7 +147,9 @@ class Supervision:
                 # What was killed and is back at work is no cause.
                 is_suspect = other is not process and other.phase is not Phase.DONE and failure.code > 0
                 if is_suspect and now - QUICK_SECONDS <= then < when:
-                    when, death, culprit = then, failure, other
+                    when = then
+                    death = failure
+                    culprit = other
         if culprit is not process:
             why = f"Then {describe(process, process.failures[-1][1])}."
         self._fail(Ending(exit_code(death), f"The run failed: {describe(culprit, death)}. {why}".strip()))

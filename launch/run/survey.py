@@ -172,7 +172,8 @@ class Survey:
             lists = [found.get(owner, []) for found in reach.values()]
             news = sorted({address for found in lists for address in found} - {LOOPBACK, *door.names})
             if news and _common(lists, []) in (None, LOOPBACK):
-                self._doors[owner], learned = structs.replace(door, names=(*door.names, *news)), True
+                self._doors[owner] = structs.replace(door, names=(*door.names, *news))
+                learned = True
         return learned
 
     async def _choose_routes(self, reach: dict[Remote | None, list[str]]) -> None:

@@ -69,7 +69,8 @@ class TorchAdapter(Adapter):
         ]
         for module in self.model.modules():
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                self._ddp, self.replicated = module, module.process_group.size() > 1
+                self._ddp = module
+                self.replicated = module.process_group.size() > 1
 
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         tensors, _ = _tensors(self.model)
@@ -240,13 +241,15 @@ def _host_copies(tensors: Tensors) -> Tensors:
     free: list[torch.Tensor] = []
     copies = {}
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        size, tensor = sizes[name], tensors[name]
+        size = sizes[name]
+        tensor = tensors[name]
         index = next((index for index, block in enumerate(free) if len(block) >= size), len(free))
         if index == len(free):
             bits = max(remaining.bit_length() - 1, (size - 1).bit_length())
             free.append(torch.empty(1 << bits, dtype=torch.uint8, device="cpu", pin_memory=pinned))
         copies[name] = free[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        free[index], remaining = free[index][size:], remaining - size
+        free[index] = free[index][size:]
+        remaining = remaining - size
     return copies
 
 

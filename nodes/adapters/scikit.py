@@ -107,7 +107,8 @@ class SklearnAdapter(Adapter):
                 model.partial_fit(blank, np.ones((1, len(values.get(last, [0]))), first.dtype))
         if self._is_mlp:  # forget the blank sample
             del model._optimizer
-            model.loss_curve_, model.best_loss_ = [], np.inf
+            model.loss_curve_ = []
+            model.best_loss_ = np.inf
         return model
 
 

@@ -58,10 +58,8 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
         for index, store in enumerate(stores):
             arrays = {}
             for key, record in ledger.states.items():
-                layout, settings = (
-                    Layout(record.definition.tensors, len(stores)),
-                    resolve(record.definition.options),
-                )
+                layout = Layout(record.definition.tensors, len(stores))
+                settings = resolve(record.definition.options)
                 for number, span in layout.spans.get(index, {}).items():
                     for name in arrays_for(tensor := layout.tensors[number], settings):
                         arrays[array_name(key, number, name)] = _gather(shards, key, tensor, name, span)

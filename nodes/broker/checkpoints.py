@@ -35,11 +35,14 @@ def checkpoint_of(ledger: Ledger, tail: Iterable[Logged], arrays: dict[str, Arra
 
 class Checkpointer:
     def __init__(self, shard: Shard, tail: deque[Logged], disk: Disk) -> None:
-        self._shard, self._tail, self._disk = shard, tail, disk
+        self._shard = shard
+        self._tail = tail
+        self._disk = disk
         self._busy = False
         self._waiting: list[Callable[[], None]] = []
         # What was replayed counts, or a broker that crashes often would never trim its journal.
-        self._index, self.journal_bytes = shard.restored_index, shard.replayed_bytes
+        self._index = shard.restored_index
+        self.journal_bytes = shard.replayed_bytes
 
     def take_if_due(self) -> None:
         shard = self._shard
@@ -64,8 +67,11 @@ class Checkpointer:
 
     def _copy(self, segment: int, waiting: list[Callable[[], None]]) -> None:
         shard = self._shard
-        self._index, self.journal_bytes, shard.merged_elements = shard.ledger.index, 0, 0
-        checkpoint, keep_from = checkpoint_of(shard.ledger, self._tail, {}), shard.oldest_segment(segment)
+        self._index = shard.ledger.index
+        self.journal_bytes = 0
+        shard.merged_elements = 0
+        checkpoint = checkpoint_of(shard.ledger, self._tail, {})
+        keep_from = shard.oldest_segment(segment)
         outstanding = len(shard.states) + 1
 
         def copy(key: int, state: ServedState) -> dict[str, Array]:

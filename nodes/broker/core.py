@@ -75,8 +75,12 @@ class BrokerCore:
         tail: deque[Logged],
         disk: Disk | None,
     ) -> None:
-        self._host, self._config, self.shard, self._disk = host, config, shard, disk
-        self._started, self._incarnation = host.now(), host.random_id()
+        self._host = host
+        self._config = config
+        self.shard = shard
+        self._disk = disk
+        self._started = host.now()
+        self._incarnation = host.random_id()
         self._traffic = Traffic()
         self._peers: dict[Hashable, Peer] = {}
         self._by_identity: dict[tuple[str, int | str], Peer] = {}
@@ -111,7 +115,8 @@ class BrokerCore:
         self._beat()
 
     def _check_role(self) -> None:
-        ledger, leads = self.shard.ledger, self._config.leader is None
+        ledger = self.shard.ledger
+        leads = self._config.leader is None
         if ledger.index and leads != (self.shard.index == 0):
             advice = (
                 "a further shard's: start it with --leader"
@@ -208,7 +213,8 @@ class BrokerCore:
     def _feed_starved(self) -> None:
         if self.shard.unwritten_bytes > _BACKLOG_BYTES // 2:
             return self._host.call_at(self._host.now() + 0.01, self._feed_starved)
-        starved, self._starved = self._starved, {}
+        starved = self._starved
+        self._starved = {}
         for peer in starved:
             peer.channel.grant(self._window())
 

@@ -61,11 +61,13 @@ class Ledger(Struct):
 
     def apply(self, logged: Logged) -> None:
         assert logged.index == self.index + 1, "entries are applied once, in order"
-        self.index, self.epoch = logged.index, logged.epoch
+        self.index = logged.index
+        self.epoch = logged.epoch
         match entry := logged.entry:
             case Commit():
                 state = self.states[entry.state]
-                state.version, state.weight = entry.version, entry.weight
+                state.version = entry.version
+                state.weight = entry.weight
                 for delta in entry.deltas:
                     state._note(Receipt(delta.sender, delta.seq, entry.version))
             case Drop():
@@ -82,4 +84,6 @@ class Ledger(Struct):
             case Enrol():
                 self.stores.append(entry.store)
             case Found():
-                self.cluster, self.shards, self.stores = entry.cluster, entry.shards, [entry.store]
+                self.cluster = entry.cluster
+                self.shards = entry.shards
+                self.stores = [entry.store]

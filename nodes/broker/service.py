@@ -63,7 +63,9 @@ class Broker:
         require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
         if "://" in str(directory):
             raise UsageError(f"A broker's first argument is its directory. Use bind={directory!r}.")
-        self._directory, self._key, self._announce_port = directory, key, announce_port
+        self._directory = directory
+        self._key = key
+        self._announce_port = announce_port
         self._bind = resolved(normal_address(str(bind).strip()))
         if key and insecure:
             raise UsageError("Give a key or --insecure, not both.")
@@ -147,11 +149,13 @@ class _Service(LoopHost):
     def __init__(self, keys: Keys | None, stopwatch: Stopwatch) -> None:
         self.thread = LoopThread("syncline-broker")
         super().__init__(self.thread, keys.credentials if keys else None, self._fail, stopwatch)
-        self._keys, self._process = keys, os.getpid()
+        self._keys = keys
+        self._process = os.getpid()
         self.ended: Future[None] = self.thread.ended
         self._failure: Error | None = None
         self._cleanup = ExitStack()
-        self._spill, self._spiller = Spill(), Writer(self.post, self._fail)
+        self._spill = Spill()
+        self._spiller = Writer(self.post, self._fail)
         self._serving = self._released = False
 
     def start(
@@ -220,7 +224,8 @@ class _Service(LoopHost):
 
     def _release(self) -> None:
         if not self._released:
-            self._released, self.timers_run = True, False
+            self._released = True
+            self.timers_run = False
             try:
                 self._cleanup.close()
             except Error as error:

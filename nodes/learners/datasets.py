@@ -54,8 +54,10 @@ class Dataset:
 
 
 def _read_split(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    image_file, label_file = _find(folder, split, "images"), _find(folder, split, "labels")
-    images, labels = read_idx(image_file, dimensions=3), read_idx(label_file, dimensions=1)
+    image_file = _find(folder, split, "images")
+    label_file = _find(folder, split, "labels")
+    images = read_idx(image_file, dimensions=3)
+    labels = read_idx(label_file, dimensions=1)
     if len(images) != len(labels):
         raise UsageError(
             f"{image_file} has {len(images):,} images, but {label_file.name} has {len(labels):,} labels. "
@@ -102,7 +104,8 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
 
 
 def _parse(stream: BufferedIOBase, dimensions: int) -> NDArray[np.uint8]:
-    magic, header = bytes([0, 0, 8, dimensions]), stream.read(4 + 4 * dimensions)
+    magic = bytes([0, 0, 8, dimensions])
+    header = stream.read(4 + 4 * dimensions)
     if not magic.startswith(header[:4]):
         raise ValueError(f"is not an IDX file of {dimensions}-d bytes: it starts with {header[:4].hex(' ')}")
     if len(header) < 4 + 4 * dimensions:

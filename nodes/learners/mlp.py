@@ -112,7 +112,8 @@ class MLP:
 
     def _adam(self, part: slice, gradient: Floats, rate: float, steps: int) -> None:
         """`gradient` doubles as scratch space. The moments are kept without their factors 1 − β."""
-        mean, square = self._mean[part], self._square[part]
+        mean = self._mean[part]
+        square = self._square[part]
         mean *= BETA1
         mean += gradient
         square *= BETA2

@@ -33,7 +33,8 @@ class Revesz(ConsensusLearner):
         self._kernel = KERNELS[kernel]
 
     def _step(self, x: ArrayLike, y: ArrayLike, t: int) -> Doubles:
-        place, value = finite(x, "x").ravel(), finite(y, "y").ravel()
+        place = finite(x, "x").ravel()
+        value = finite(y, "y").ravel()
         d = self._points.shape[1]
         if (place.size, value.size) != (d, 1):
             raise UsageError(f"A sample is {d} values of x and one y, not {place.size} and {value.size}.")

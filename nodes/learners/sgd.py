@@ -74,7 +74,8 @@ def logistic(w: Doubles, x: ArrayLike, y: ArrayLike) -> Doubles:
 
 
 def _batch(w: Doubles, x: ArrayLike, y: ArrayLike) -> tuple[Doubles, Doubles]:
-    rows, targets = np.atleast_2d(finite(x, "x")), finite(y, "y").ravel()
+    rows = np.atleast_2d(finite(x, "x"))
+    targets = finite(y, "y").ravel()
     if np.ndim(w) != 1 or not rows.size or rows.shape != (len(targets), len(w)):
         raise UsageError(
             f"w has shape {np.shape(w)}, x {np.shape(x)} and y {np.shape(y)}. "

@@ -29,7 +29,8 @@ class Cadence:
         seconds = now - self._last_step_ended
         # The shorter of two steps, so that one pause (an evaluation, say) is not taken for slowness.
         usual = min(seconds, self._last_step_seconds)
-        self._last_step_ended, self._last_step_seconds = now, seconds
+        self._last_step_ended = now
+        self._last_step_seconds = seconds
         if usual * 10 > self._every_seconds:
             # If a slow worker's next step would overrun the interval, it waits, and not all the others.
             now += usual

@@ -79,12 +79,20 @@ class Run:
         wait: bool,
         options: dict[str, Any],
     ) -> None:
-        self._adapter, self._cadence, self._name, self._address = adapter, cadence, name, address
-        self._overlap, self._check_frozen, self._wait, self._options = overlap, check_frozen, wait, options
+        self._adapter = adapter
+        self._cadence = cadence
+        self._name = name
+        self._address = address
+        self._overlap = overlap
+        self._check_frozen = check_frozen
+        self._wait = wait
+        self._options = options
         self._process = os.getpid()
         self._session: Session | None = None
-        self._version, self._weight = 0, 0.0
-        self._unsent_steps, self._unsent_samples = 0, 0.0
+        self._version = 0
+        self._weight = 0.0
+        self._unsent_steps = 0
+        self._unsent_samples = 0.0
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
         self._travelling = self._closed = False
         if address is None:
@@ -204,7 +212,8 @@ class Run:
         self._on_drop = weakref.finalize(self, _drop, session, self._name, self._process)
         if untrained is None or session.version > 0:  # otherwise the first batch is part of the first delta
             adapter.write()
-        self._version, self._weight = session.version, float(session.weight)
+        self._version = session.version
+        self._weight = float(session.weight)
         log.info("joined state %r at version %d, with codec %s", self._name, session.version, session.codec)
 
     def _act(self, push: bool, overlap: bool, stopping: bool) -> None:
@@ -218,14 +227,19 @@ class Run:
             self._push(overlap)
 
     def _push(self, overlap: bool) -> None:
-        session, steps, samples = self._session, self._unsent_steps, self._unsent_samples
-        weight, loss = samples if steps else _UNCOUNTED, _mean_loss(self._losses)
+        session = self._session
+        steps = self._unsent_steps
+        samples = self._unsent_samples
+        weight = samples if steps else _UNCOUNTED
+        loss = _mean_loss(self._losses)
         # Cleared first: a sync that is interrupted still commits, and its samples must count once.
-        self._unsent_steps, self._unsent_samples = 0, 0.0
+        self._unsent_steps = 0
+        self._unsent_samples = 0.0
         self._losses.clear()
         try:
             if session is None:
-                self._version, self._weight = self._version + 1, self._weight + samples
+                self._version = self._version + 1
+                self._weight = self._weight + samples
             elif overlap:
                 session.begin(self._adapter.read(), weight, loss)
                 self._travelling = True
@@ -233,7 +247,8 @@ class Run:
                 with self._model_updated(session) as arrays:
                     session.sync(arrays, weight, loss)
         except (RefusedError, UsageError):
-            self._unsent_steps, self._unsent_samples = steps, samples
+            self._unsent_steps = steps
+            self._unsent_samples = samples
             raise
         finally:
             self._cadence.restart(monotonic())
@@ -253,13 +268,15 @@ class Run:
         finally:
             # Even after an error: the session may have moved its base, and the model must match it.
             self._adapter.write()
-            self._version, self._weight = session.version, float(session.weight)
+            self._version = session.version
+            self._weight = float(session.weight)
 
     def _leave(self) -> None:
         if self._closed or os.getpid() != self._process:
             return
         self._closed = True
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         if session is not None:
             self._on_drop.detach()
             session.close()

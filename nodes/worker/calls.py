@@ -82,7 +82,8 @@ class Calls:
     def _step(self, call: Call) -> None:
         self.current = call
         try:
-            call.condition, call.has_waited = next(call.steps), True
+            call.condition = next(call.steps)
+            call.has_waited = True
         except StopIteration as end:
             self._end(call, end.value, None)
         except Exception as error:

@@ -103,7 +103,8 @@ class State:
     """One opening of a state. Made by `Client.open` or `Client.observe`."""
 
     def __init__(self, _thread: ClientThread, _state: OpenState) -> None:
-        self._thread, self._state = _thread, _state
+        self._thread = _thread
+        self._state = _state
 
     @property
     def name(self) -> str:

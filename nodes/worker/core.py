@@ -38,7 +38,8 @@ class Model:
 
 class WorkerCore:
     def __init__(self, links: Links) -> None:
-        self.links, self._calls = links, links.calls
+        self.links = links
+        self._calls = links.calls
         self._lane = Lane(links.host)
         self._states: dict[int, OpenState] = {}
         self._kept: dict[tuple[str, m.Role], OpenState] = {}  # for publish and newer
@@ -48,7 +49,9 @@ class WorkerCore:
         self, name: str, model: Model | None, options: Mapping[str, Any], defaults: Mapping[str, Any]
     ) -> Steps[OpenState]:
         """`defaults` count only if this call creates the state."""
-        wanted, arrays, definition = to_wire(options), None, None
+        wanted = to_wire(options)
+        arrays = None
+        definition = None
         if model is not None:
             arrays, definition = yield from self._describe(model, to_wire(defaults))
         while True:
@@ -186,7 +189,9 @@ class WorkerCore:
                 yield from links.request(closes[-1], m.Done, patience=_GOODBYE_SECONDS)
 
     def close(self) -> Steps[None]:
-        states, self._states, self._kept = list(self._states.values()), {}, {}
+        states = list(self._states.values())
+        self._states = {}
+        self._kept = {}
         try:
             yield from self._say_goodbye(states)
         finally:

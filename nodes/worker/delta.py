@@ -28,7 +28,8 @@ _LONGER_FRAMES = 2  # than a patch's: nothing can be merged before the last one 
 
 class Delta:
     def __init__(self, push: Push, download: Download | None = None) -> None:
-        self.push, self.download = push, download
+        self.push = push
+        self.download = download
         self.announced = False  # its Push was sent on the present links
         self.receipt: Receipt | None = None
         self.on_commit: Callable[[], None] | None = None
@@ -52,7 +53,8 @@ class Delta:
 
         If the data is `plain` numbers, `fill` is given neighbouring chunks as one piece.
         """
-        push, uploads = self.push, []
+        push = self.push
+        uploads = []
         for shard, own in pieces.items():
             groups = batches(own, _LONGER_FRAMES) or [[]] * push.replace
             parts = [
@@ -62,7 +64,8 @@ class Delta:
             if parts:
                 uploads.append(parts)
                 push.owners.append(shard)
-                self._frames[shard], self._sent[shard] = [], 0
+                self._frames[shard] = []
+                self._sent[shard] = 0
                 self.long_uploads += [shard] * (len(parts) > 1)
 
         def done(shard: int, frame: Frame) -> None:

@@ -48,7 +48,8 @@ class Download(ABC):
         self.answer = begin
         self._begun.add(shard)
         if begin.whole:
-            self._held[shard], self._part[shard] = NO_VERSION, 0
+            self._held[shard] = NO_VERSION
+            self._part[shard] = 0
 
     def accept(self, shard: int, patch: Patch) -> bool:
         """False if a frame went missing before this one."""

@@ -13,7 +13,10 @@ _TINY_BYTES = 8192
 
 class InFlight:
     def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
-        self._links, self._name, self.sender, self.state = links, name, sender, opened.state
+        self._links = links
+        self._name = name
+        self.sender = sender
+        self.state = opened.state
         self.role: m.Role = role
         self.seen = opened.version
         self.seq = 0
@@ -73,7 +76,8 @@ class InFlight:
             delta.push = structs.replace(delta.push, seq=self.seq)
             delta.send_again(None)
             return self.flush()
-        self.delta, delta.receipt = None, receipt
+        self.delta = None
+        delta.receipt = receipt
         self.seen = max(self.seen, receipt.version)
         if not receipt.error:
             delta.committed()
@@ -109,5 +113,6 @@ class InFlight:
 
     def end(self, failure: Error) -> None:
         self.failure = self.failure or failure
-        self.delta, self._downloads = None, []
+        self.delta = None
+        self._downloads = []
         self._links.forget(self.sender)

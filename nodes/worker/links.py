@@ -63,9 +63,12 @@ class _Asked:
 
 class Links:
     def __init__(self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None) -> None:
-        self.host, self.address, self._timeout = host, address, timeout
+        self.host = host
+        self.address = address
+        self._timeout = timeout
         self._identity = structs.replace(identity, client=host.random_id())
-        self.calls, self.traffic = Calls(host.stopwatch), Traffic()
+        self.calls = Calls(host.stopwatch)
+        self.traffic = Traffic()
         self.openings: dict[int, Opening] = {}  # by sender
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
@@ -138,7 +141,8 @@ class Links:
     def all_shards(self) -> Steps[None]:
         self.check()
         if not self._wants_data:
-            self._wants_data, self._down_since = True, self.host.now()
+            self._wants_data = True
+            self._down_since = self.host.now()
             self._dial_shards()
         yield from self.until(lambda: self.ready)
 
@@ -294,7 +298,8 @@ class Links:
         return self.control.up and not self._missing_shards()
 
     def _review(self) -> None:
-        was_ready, self.ready = self.ready, self._wants_data and self._whole()
+        was_ready = self.ready
+        self.ready = self._wants_data and self._whole()
         if self._whole():
             self._outage = None
         if was_ready and not self.ready:
@@ -327,7 +332,8 @@ class Links:
 
     def _judge_outage(self) -> None:
         if not self._whole() and not self._fatal:
-            now, (who, allowed, advice) = self.host.now(), self._absentee()
+            now = self.host.now()
+            (who, allowed, advice) = self._absentee()
             waited = now - self._down_since
             if waited >= allowed - 1e-3:
                 self._outage = f"Cannot reach {who}. Gave up after {waited:.3g} s. {advice}"
@@ -338,12 +344,15 @@ class Links:
 
     def _absentee(self) -> tuple[str, float, str]:
         """Who is missing, for how long that is borne, and what to do then."""
-        link, name, allowed = self.control, "the broker", self._timeout or OUTAGE_SECONDS
+        link = self.control
+        name = "the broker"
+        allowed = self._timeout or OUTAGE_SECONDS
         if self.control.up:
             shard = self._missing_shards()[0]
             if shard not in self.data:
                 return f"shard {shard}, which has not joined its leader", allowed, "Start it with --leader."
-            link, name = self.data[shard], f"shard {shard}"
+            link = self.data[shard]
+            name = f"shard {shard}"
         who = f"{name} at {link.address}: {link.hangup.value}"
         if self.welcome is None:
             return (
@@ -361,7 +370,8 @@ class Links:
     def close(self, error: Error) -> None:
         """Every call, now or later, raises `error`."""
         if self._fatal is None:
-            self._fatal, self.ready = error, False
+            self._fatal = error
+            self.ready = False
             for link in [self.control, *self.data.values()]:
                 link.close()
             self._subscribe()

@@ -85,7 +85,8 @@ def fingerprint(tensors: Iterable[Tensor], arrays: Mapping[str, Array]) -> int |
 
 class Replacement:
     def __init__(self, layout: Layout, settings: Settings, arrays: Mapping[str, Array]) -> None:
-        self._tensors, self._arrays = layout.tensors, arrays
+        self._tensors = layout.tensors
+        self._arrays = arrays
         self.pieces = chunk_pieces(
             layout, dict.fromkeys(range(len(layout.tensors)), Form.VALUE), settings.codec
         )
@@ -110,7 +111,9 @@ class Pushed:
     ) -> None:
         if not isinstance(delta, Mapping):
             raise UsageError(f"A delta is a dict such as {{'w': change}}, not a {type(delta).__name__}.")
-        self._tensors, self._codec, self._remainders = layout.tensors, settings.codec, remainders
+        self._tensors = layout.tensors
+        self._codec = settings.codec
+        self._remainders = remainders
         self._dense: dict[int, Array] = {}
         self._left: dict[int, Array] = {}
         self._rows: dict[int, tuple[Array, Array]] = {}  # by id of the piece
@@ -143,7 +146,8 @@ class Pushed:
         if piece.tensor not in self._left:
             data[:] = values.view(np.uint8)
             return
-        left, earlier = self._left[piece.tensor][piece.start : piece.stop], self._remainders.get(piece.tensor)
+        left = self._left[piece.tensor][piece.start : piece.stop]
+        earlier = self._remainders.get(piece.tensor)
         np.add(values, 0 if earlier is None else earlier[piece.start : piece.stop], out=left)
         self._codec.encode(left, data)
         if self._codec.peak(data, len(left), tensor.master) <= MAX_MAGNITUDE:
@@ -164,9 +168,11 @@ def _summed(state: str, tensor: Tensor, settings: Settings, given: Rows) -> tupl
     indices = rows.checked_indices(tensor, given.indices)
     values = conforming(state, tensor, given.values, (len(indices), *tensor.shape[1:]))
     order = indices.argsort(kind="stable")
-    indices, values = indices[order], values[order].astype(tensor.master, copy=False)
+    indices = indices[order]
+    values = values[order].astype(tensor.master, copy=False)
     if (repeated := indices[1:] == indices[:-1]).any():
         firsts = np.flatnonzero(np.r_[True, ~repeated])
         with np.errstate(all="ignore"):
-            indices, values = indices[firsts], np.add.reduceat(values, firsts)
+            indices = indices[firsts]
+            values = np.add.reduceat(values, firsts)
     return indices, values.reshape(-1)

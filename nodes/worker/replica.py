@@ -37,7 +37,9 @@ class Replica(Download):
         version: int = NO_VERSION,
     ) -> None:
         super().__init__(layout.spans, version)
-        self._layout, self._codec, self._lane = layout, codec, lane
+        self._layout = layout
+        self._codec = codec
+        self._lane = lane
         self.arrays = arrays or [np.zeros(tensor.size, tensor.master) for tensor in layout.tensors]
         self.weight = 0.0
         self.damaged = False
@@ -60,10 +62,13 @@ class Replica(Download):
 
     def pause(self) -> None:
         """Keep arriving frames aside: the caller's arrays are not ours to write."""
-        self._mirror, self._stash = None, self._stash or []
+        self._mirror = None
+        self._stash = self._stash or []
 
     def resume(self, mirror: Mirror | None) -> None:
-        stash, self._mirror, self._stash = self._stash or [], mirror, None
+        stash = self._stash or []
+        self._mirror = mirror
+        self._stash = None
         for request, patch in stash:
             self._queue(request, patch)
 
@@ -89,7 +94,8 @@ class Replica(Download):
     def _apply(self, patch: Patch, mirror: Mirror | None) -> None:
         pieces = joined(patch.pieces) if mirror and mirror.overwrites else patch.pieces
         for piece, data in split(pieces, patch.data):
-            tensor, held = self._layout.tensors[piece.tensor], self.arrays[piece.tensor]
+            tensor = self._layout.tensors[piece.tensor]
+            held = self.arrays[piece.tensor]
             if piece.form is not Form.ROWS:
                 held = held[piece.start : piece.stop]
             body = data[:-DIGEST_BYTES] if piece.form is Form.DELTA else data

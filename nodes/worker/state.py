@@ -39,13 +39,17 @@ class _Travelling:
 class OpenState:
     def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
         assert links.welcome
-        self._links, self._calls, self.name = links, links.calls, name
+        self._links = links
+        self._calls = links.calls
+        self.name = name
         self.inflight = InFlight(links, name, sender, role, opened)
         self.settings = resolve(opened.definition.options)
         self.layout = Layout(opened.definition.tensors, len(links.welcome.shards))
-        self._aliases, self._opened_at = opened.definition.aliases, opened.version
+        self._aliases = opened.definition.aliases
+        self._opened_at = opened.version
         self._lane = Lane(links.host)
-        self._writers, self._readers = Turns(), Turns()
+        self._writers = Turns()
+        self._readers = Turns()
         self._local = Local(name, self.layout, self._aliases)
         self._remainders: dict[int, Array] = {}  # of pushes
         self._base: Replica | None = None
@@ -74,7 +78,8 @@ class OpenState:
         yield from self._set_base(base)
 
     def _set_base(self, base: Replica) -> Steps[None]:
-        self._base, self.loaded = base, (base.version, base.weight)
+        self._base = base
+        self.loaded = (base.version, base.weight)
         if any(tensor.narrow for tensor in self.layout.tensors):
             yield from self._calls.compute(
                 self._lane, partial(self._local.rebase, list(base.arrays)), self.layout.elements
@@ -116,7 +121,8 @@ class OpenState:
 
     def _send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
         """Once this returns, the caller's arrays have been read."""
-        plain, first = self.settings.codec.lossless, self._links.first_shard
+        plain = self.settings.codec.lossless
+        first = self._links.first_shard
         delta.encode(
             self.inflight.state,
             pieces,
@@ -168,7 +174,8 @@ class OpenState:
                 raise
             self._links.host.load_kernels(pushed.elements, self.layout.float_sizes)
             delta = Delta(self.inflight.next_push(weight))
-            delta.push.loss, delta.on_commit = loss, pushed.commit
+            delta.push.loss = loss
+            delta.on_commit = pushed.commit
             yield from self._send(delta, pushed.pieces, pushed.fill)
             return (yield from self._committed(delta))
 
@@ -217,7 +224,8 @@ class OpenState:
                     delta.on_commit = partial(self._lane.add, None, work, self.layout.elements)
                 base.pause()
                 base.restart()
-                self._travelling, self._base_moving = _Travelling(delta, synced), True
+                self._travelling = _Travelling(delta, synced)
+                self._base_moving = True
                 yield from self._send(delta, synced.pieces, synced.fill)
                 synced.encoded()
                 if not overlap and (refusal := (yield from self._land())):
@@ -239,7 +247,8 @@ class OpenState:
     @property
     def arrived(self) -> bool:
         """Whether `land` would not have to wait for the network."""
-        travelling, base = self._travelling, self._base
+        travelling = self._travelling
+        base = self._base
         receipt = travelling.delta.receipt if travelling else None
         return bool(self.inflight.failure or (receipt and (receipt.error or (base and base.complete))))
 
@@ -264,7 +273,8 @@ class OpenState:
         elif not receipt.error:
             yield from self._receive(self._base, travelling.synced)
             self.loaded = self._base.version, self._base.weight
-        self._travelling, self._base_moving = None, False
+        self._travelling = None
+        self._base_moving = False
         return error_named(receipt.error, receipt.text) if receipt.error not in ("", m.STALE) else None
 
     def _load_newest(self, base: Replica) -> Steps[None]:
@@ -353,7 +363,8 @@ class OpenState:
         with self._readers.queued() as my_turn:
             self._links.check(self.inflight)
             yield from self._until(my_turn)
-            base, replica = self._base, self._pulled
+            base = self._base
+            replica = self._pulled
             if base and not self._base_moving and (replica is None or replica.version < base.version):
                 replica = base.fork()
             self._pulled = replica = replica or self._replica()

@@ -18,7 +18,9 @@ class Local:
     """The caller's arrays, seen in their master dtypes. Casting to 16 bits drops what `remainders` keeps."""
 
     def __init__(self, state: str, layout: Layout, aliases: Mapping[str, str]) -> None:
-        self._state, self._layout, self._aliases = state, layout, aliases
+        self._state = state
+        self._layout = layout
+        self._aliases = aliases
         self._remainders: dict[int, Array] = {}
         self.arrays: list[Array] = []
         self._views: dict[int, Array] = {}  # flat, of those that need no copy
@@ -30,7 +32,8 @@ class Local:
             raise UsageError(f"sync takes a dict such as {{'w': w}}, not a {type(arrays).__name__}.")
         for name in arrays.keys() - self._layout.by_name.keys() - self._aliases.keys():
             tensor_named(self._state, self._layout, name)
-        bound, first = [], dict[object, int]()
+        bound = []
+        first = dict[object, int]()
         alone = len(self._layout.tensors) == 1
         for tensor in self._layout.tensors:
             if (array := arrays.get(tensor.name)) is None:
@@ -45,7 +48,8 @@ class Local:
                 )
             first.setdefault(alone or (array.ctypes.data, array.shape, array.strides), tensor.index)
             bound.append(np.asarray(array))
-        self.arrays, self.tied = bound, set(range(len(bound))) - set(first.values())
+        self.arrays = bound
+        self.tied = set(range(len(bound))) - set(first.values())
         self._views = {
             tensor.index: array.reshape(-1)
             for tensor, array in zip(self._layout.tensors, bound, strict=True)
@@ -53,7 +57,8 @@ class Local:
         }
 
     def release(self) -> None:
-        self.arrays, self._views = [], {}
+        self.arrays = []
+        self._views = {}
 
     def rebase(self, base: list[Array]) -> None:
         """Assume that the caller's arrays are the base, cast. Then an untouched model's delta is zero."""
@@ -92,7 +97,8 @@ class Local:
         return self._remainders.get(index)
 
     def add_at(self, tensor: Tensor, positions: Array, steps: Array, exact: Array | None) -> None:
-        array, remainder = self.arrays[tensor.index], self._remainders.get(tensor.index)
+        array = self.arrays[tensor.index]
+        remainder = self._remainders.get(tensor.index)
         if (values := exact) is None:
             values = array.flat[positions].astype(tensor.master) + steps
             values += 0 if remainder is None else remainder[positions]
@@ -111,7 +117,10 @@ class Synced:
     """One sync. What was sent of a chunk is taken off the caller's array with that chunk's first patch."""
 
     def __init__(self, layout: Layout, settings: Settings, local: Local, base: list[Array]) -> None:
-        self._tensors, self._codec, self._local, self._base = layout.tensors, settings.codec, local, base
+        self._tensors = layout.tensors
+        self._codec = settings.codec
+        self._local = local
+        self._base = base
         self._sent: dict[tuple[int, int], tuple[Form, Array]] = {}
         self.untouched = True  # the caller has not had its arrays back since they were read
         summed = settings.rule.name == "sum"

@@ -37,7 +37,8 @@ class _SharedThread:
         self.reset()
 
     def reset(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._users = 0
 
     def acquire(self) -> LoopThread:
         with self._lock:
@@ -66,7 +67,8 @@ class ClientThread:
             )
         self._target = parse_target(address, key or os.environ.get("SYNCLINE_KEY", "").strip())
         self._timeout = _seconds(os.environ.get("SYNCLINE_TIMEOUT") or None if timeout is None else timeout)
-        machine, run = socket.gethostname()[:100], os.environ.get("SYNCLINE_RUN", "")[:100]
+        machine = socket.gethostname()[:100]
+        run = os.environ.get("SYNCLINE_RUN", "")[:100]
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
         self._stopwatch = Stopwatch(time.monotonic, "compute")
         self.timers = Timers(self._stopwatch)
@@ -168,7 +170,8 @@ class ClientThread:
 
     def close(self) -> "Future[None]":
         with self._lock:
-            thread, self._thread = self._thread, None
+            thread = self._thread
+            self._thread = None
         if thread and os.getpid() == self._hello.pid:  # a forked child has no such thread
             self._finished.set_running_or_notify_cancel()
             thread.loop.call_soon_threadsafe(self._leave)

@@ -29,8 +29,13 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
         element = numba.from_dtype(np.dtype(of))
         return numba.types.Array(element, dimensions, "C", readonly=not writes, aligned=False)
 
-    whole, real, several = numba.int64, numba.float64, numba.types.UniTuple
-    source, target, data, data_out = array(dtype), array(dtype, True), array("u1"), array("u1", True)
+    whole = numba.int64
+    real = numba.float64
+    several = numba.types.UniTuple
+    source = array(dtype)
+    target = array(dtype, True)
+    data = array("u1")
+    data_out = array("u1", True)
     indices = array("u2", True)
     return {
         "encode": (whole, source, source, data_out),

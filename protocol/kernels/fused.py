@@ -233,12 +233,14 @@ def select(
         listed = _shortlist(values[block * SPARSE_BLOCK : (block + 1) * SPARSE_BLOCK], wanted, kept, places)
         threshold = _threshold(kept[:listed], wanted, wanted)
         ties = wanted - _count_above(kept[:listed], threshold)
-        found, top = 0, reinterpret(abs(kept[0]))
+        found = 0
+        top = reinterpret(abs(kept[0]))
         for entry in range(listed):
             size = reinterpret(abs(kept[entry]))
             top = max(top, size)
             # Writing first and then deciding to keep it avoids a branch that cannot be predicted.
-            kept[found], places[found] = kept[entry], places[entry]
+            kept[found] = kept[entry]
+            places[found] = places[entry]
             tied = (size == threshold) & (ties > 0)
             found += (size > threshold) | tied
             ties -= tied
@@ -286,9 +288,11 @@ def add_middle(table: Array, drop: int, change: Array, pairs: Array, work: Array
         for row in range(rows):
             store(work, row * BLOCK, _load(table[row], start))
         for pair in range(len(pairs)):
-            low, high = pairs[pair, 0] * BLOCK, pairs[pair, 1] * BLOCK
+            low = pairs[pair, 0] * BLOCK
+            high = pairs[pair, 1] * BLOCK
             for lane in range(0, BLOCK, 32):
-                left, right = load_as(work, low + lane, work, 32), load_as(work, high + lane, work, 32)
+                left = load_as(work, low + lane, work, 32)
+                right = load_as(work, high + lane, work, 32)
                 store(work, low + lane, min(left, right))
                 store(work, high + lane, max(left, right))
         total = _load(work, drop * BLOCK) + 0.0

@@ -45,7 +45,8 @@ def _load(itemsize: int) -> None:
     try:
         with _compiling:
             from .compiler import compile_kernels
-        form, steps = SimpleNamespace(**vars(plain)), compile_kernels(f"f{itemsize}")
+        form = SimpleNamespace(**vars(plain))
+        steps = compile_kernels(f"f{itemsize}")
         # The pause lets a waiting fork take the lock.
         while not _exiting.wait(0.001):
             with _compiling:

@@ -152,7 +152,8 @@ def _write_codes(bits: int, values: Array, data: Array) -> None:
 
 
 def _read_codes(bits: int, data: Array, count: int, out: Array) -> Array:
-    blocks, levels = len(out) // BLOCK, 2 ** (bits - 1) - 1
+    blocks = len(out) // BLOCK
+    levels = 2 ** (bits - 1) - 1
     packed = scratch("packed", blocks * BLOCK * bits // 8, np.uint8)
     packed[: len(data) - 4 * blocks] = data[4 * blocks :]
     codes = packed.view(np.int16 if bits == 16 else np.int8)
@@ -240,7 +241,9 @@ def sorting_network(rows: int) -> Array:
     pairs = []
     top = stride = 1 << (rows - 1).bit_length() >> 1
     while stride:
-        span, wanted, distance = top, 0, stride
+        span = top
+        wanted = 0
+        distance = stride
         while distance:
             pairs += [(row, row + distance) for row in range(rows - distance) if row & stride == wanted]
             span, wanted, distance = span >> 1, stride, span - stride

@@ -19,7 +19,8 @@ _AHEAD_BYTES = 4096
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype = dtype
+        self.lanes = lanes
         self.floating = isinstance(dtype, types.Float)
         super().__init__(f"syncline.Vector({dtype}, {lanes})")
 

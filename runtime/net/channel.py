@@ -20,7 +20,8 @@ class Traffic:
 
 class Channel:
     def __init__(self, transmit: Callable[[Frame], None], traffic: Traffic, *, bulk: bool) -> None:
-        self._transmit, self._traffic = transmit, traffic
+        self._transmit = transmit
+        self._traffic = traffic
         # One large frame on a slow link is a long silence. Control links carry none, so they judge liveness.
         self._patience, self._ping_every = (8 * BEATS, 5) if bulk else (BEATS, 1)
         self._queue: deque[Frame] = deque()
@@ -51,7 +52,8 @@ class Channel:
         """Count a received message. False if a ping shows that one went missing."""
         self.silent_beats = 0
         if isinstance(message, Ping):
-            self._credit, self._acknowledged = message.credit, message.received
+            self._credit = message.credit
+            self._acknowledged = message.received
             self._flush()
             return message.sent == self._received
         self._received += size

@@ -24,7 +24,10 @@ class Link:
     def __init__(
         self, host: Host, owner: LinkOwner, address: str, hello: Callable[[], Hello], traffic: Traffic
     ) -> None:
-        self._host, self._owner, self._hello, self._traffic = host, owner, hello, traffic
+        self._host = host
+        self._owner = owner
+        self._hello = hello
+        self._traffic = traffic
         self.address = address
         self.up = False
         self.welcome: Welcome | None = None
@@ -102,7 +105,10 @@ class Link:
         elif not self._channel.heard(message, len(frame)):
             self.reset()
         elif isinstance(message, Welcome) and not self.up:
-            self.up, self.welcome, self._failures, self._denials = True, message, 0, 0
+            self.up = True
+            self.welcome = message
+            self._failures = 0
+            self._denials = 0
             self._owner.link_up(self)
         elif self.up and not isinstance(message, Ping):
             self._owner.link_message(self, message)

@@ -63,7 +63,9 @@ class Listener:
         keys: Keys | None,
         frame_bytes: int,
     ) -> None:
-        self._context, self._loop, self._keys = context, loop, keys
+        self._context = context
+        self._loop = loop
+        self._keys = keys
         self._readers: list[SocketReader] = []
         self._sockets: list[zmq.Socket[bytes]] = []
         self._files: list[str] = []
@@ -77,11 +79,9 @@ class Listener:
                 self._gate.bind("inproc://zeromq.zap.01")
                 self._readers.append(SocketReader(loop, self._gate, self._judge))
             self._router = self._server(zmq.ROUTER, address, frame_bytes + _CURVE_BYTES * bool(keys))
-            self._router.router_mandatory, self._router.sndhwm, self._router.backlog = (
-                1,
-                _QUEUED_REPLIES,
-                4096,
-            )
+            self._router.router_mandatory = 1
+            self._router.sndhwm = _QUEUED_REPLIES
+            self._router.backlog = 4096
             with self._router.get_monitor_socket(zmq.EVENT_LISTENING) as events:
                 self.address = self._bind(self._router, address)
                 accept_unpaced(next_event(events)[1])
@@ -103,7 +103,8 @@ class Listener:
             # Without both of these, CURVE would admit anyone who knows the public key.
             socket.zap_domain = b"syncline"
             socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
-            socket.curve_server, socket.curve_secretkey = True, self._keys.broker_secret.encode()
+            socket.curve_server = True
+            socket.curve_secretkey = self._keys.broker_secret.encode()
         return socket
 
     def _bind(self, socket: zmq.Socket[bytes], address: str) -> str:
@@ -133,7 +134,8 @@ class Listener:
         tuners: dict[bytes, Tuner] = {}
 
         def read() -> None:
-            route, frame = router.recv(DONTWAIT), router.recv(DONTWAIT, copy=False)
+            route = router.recv(DONTWAIT)
+            frame = router.recv(DONTWAIT, copy=False)
             whole = not frame.more
             while frame.more:
                 frame = router.recv(DONTWAIT, copy=False)

@@ -36,9 +36,13 @@ def make_socket(context: Context, kind: int, address: str, frame_bytes: int) -> 
         raise LimitError(
             f"Cannot make a socket: {error.strerror}. Raise the limit with `ulimit -n`."
         ) from None
-    socket.linger, socket.maxmsgsize, socket.ipv6 = 0, frame_bytes, "[" in address
-    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 15
-    socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 5, 4
+    socket.linger = 0
+    socket.maxmsgsize = frame_bytes
+    socket.ipv6 = "[" in address
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = 15
+    socket.tcp_keepalive_intvl = 5
+    socket.tcp_keepalive_cnt = 4
     return socket
 
 
@@ -60,7 +64,9 @@ class SocketReader:
     def __init__(
         self, loop: asyncio.AbstractEventLoop, socket: zmq.Socket[bytes], read: Callable[[], None]
     ) -> None:
-        self._loop, self._socket, self._read = loop, socket, read
+        self._loop = loop
+        self._socket = socket
+        self._read = read
         self._descriptor = socket.fileno()
         self._due = self._stopped = False
         loop.add_reader(self._descriptor, self.drain)
@@ -99,10 +105,16 @@ class Dealer:
         on_hangup: Callable[[Hangup], None],
         shards: int,
     ) -> None:
-        self._shards, self._tuner = shards, Tuner(dialled=True)
-        self._loop, self._address, self._on_frame, self._on_hangup = loop, address, on_frame, on_hangup
+        self._shards = shards
+        self._tuner = Tuner(dialled=True)
+        self._loop = loop
+        self._address = address
+        self._on_frame = on_frame
+        self._on_hangup = on_hangup
         self._socket = socket = make_socket(context, zmq.DEALER, address, _LARGEST_REPLY_BYTES)
-        socket.reconnect_ivl, socket.connect_timeout, socket.tcp_maxrt = -1, 3000, 20_000
+        socket.reconnect_ivl = -1
+        socket.connect_timeout = 3000
+        socket.tcp_maxrt = 20_000
         socket.sndhwm = socket.rcvhwm = 0  # byte credits bound the queues
         _secure(socket, credentials)
         self._monitor = make_socket(context, zmq.PAIR, "", -1)

@@ -47,7 +47,8 @@ class Tuner:
     def heard(self, frame: zmq.Frame, shards: int) -> None:
         if (now := time.monotonic()) < self._due:
             return
-        self._due, self._pause = now + self._pause, min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._due = now + self._pause
+        self._pause = min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
         # Where this cannot be done, rounds are only slower.
         with (
             suppress(OSError, struct.error, zmq.ZMQError),

@@ -116,7 +116,8 @@ class Segment:
             start = self.size
             head = self._file.read(start, _SEAL.size)
             if (synced := self._synced_by(head, start)) is not None:
-                self.size, self._synced = start + _SEAL.size, synced
+                self.size = start + _SEAL.size
+                self._synced = synced
                 if synced == start:
                     self._sealed = self.size
             elif (record := self._record_at(head, start, length)) is not None:
@@ -189,7 +190,8 @@ class Spill:
             if file is None or self._size >= _SPILL_FILE_BYTES:
                 with tempfile.TemporaryFile(buffering=0) as nameless:
                     file = File(os.dup(nameless.fileno()), directory)
-                self._current, self._size = weakref.ref(file), 0
+                self._current = weakref.ref(file)
+                self._size = 0
             start = self._size
             self._size = file.write(start, view)
         return _FileExtent(0, len(view), file, start)

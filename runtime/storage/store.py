@@ -108,7 +108,8 @@ class Store:
             for path in self.directory.glob("*" + UNFINISHED):
                 path.unlink()
             self._trim(first)
-        self._open, self.segment = segment, last
+        self._open = segment
+        self.segment = last
 
     def append(self, record: bytes | memoryview, cached: bool = False) -> Extent:
         """Ask for `cached` if the record will be read back soon."""
@@ -125,7 +126,8 @@ class Store:
 
     def rotate(self) -> None:
         with self._writing("start a journal segment in"):
-            old, number = self._newest(), self.segment + 1
+            old = self._newest()
+            number = self.segment + 1
             old.finish()
             self._open = Segment.create(self._segment_path(number), self.id, number, old.size)
             self._amend(segment=number)

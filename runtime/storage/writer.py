@@ -23,7 +23,9 @@ class Writer:
     def __init__(
         self, post: Post, failed: Callable[[Exception], None], sync: Callable[[], None] | None = None
     ) -> None:
-        self._post, self._failed, self._sync = post, failed, sync
+        self._post = post
+        self._failed = failed
+        self._sync = sync
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -72,9 +74,12 @@ class ThreadedDisk:
     """A checkpoint has a thread of its own, so that commits go on while it is written."""
 
     def __init__(self, store: Store, post: Post, failed: Callable[[Exception], None]) -> None:
-        self._store, self.id, self.segment = store, store.id, store.segment
+        self._store = store
+        self.id = store.id
+        self.segment = store.segment
         self._cached_bytes = 0
-        self._journal, self._checkpoints = Writer(post, failed, store.sync), Writer(post, failed)
+        self._journal = Writer(post, failed, store.sync)
+        self._checkpoints = Writer(post, failed)
 
     def append(
         self, record: Frame, done: Callable[[Extent], None] | None = None, cached: bool = False

@@ -25,7 +25,10 @@ class Follower:
 
 class Log:
     def __init__(self, shard: Shard, tail: deque[Logged], disk: Disk | None, epoch: int) -> None:
-        self._shard, self._tail, self._disk, self._epoch = shard, tail, disk, epoch
+        self._shard = shard
+        self._tail = tail
+        self._disk = disk
+        self._epoch = epoch
         # This ledger runs ahead of the shard's by what is not yet synced.
         self.ledger = msgspec.msgpack.decode(encode(shard.ledger), type=Ledger)
         self.followers = {index: Follower() for index in range(1, self.ledger.shards)}
@@ -64,7 +67,8 @@ class Log:
 
     def admit(self, hello: Hello) -> tuple[int, list[Logged]]:
         """A shard's index and the entries that it lacks. Raises if its history is not part of ours."""
-        ledger, shipped = self.ledger, self._shard.ledger
+        ledger = self.ledger
+        shipped = self._shard.ledger
         if hello.durable != bool(self._disk):
             has = "has a directory" if self._disk else "has no directory"
             raise UsageError(f"The leader {has}. Give --dir to every shard, or to none.")

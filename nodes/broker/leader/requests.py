@@ -47,8 +47,13 @@ class Leader:
         status: Callable[[], Status],
         stopped: Callable[[], None],
     ) -> None:
-        self._host, self.log, self._greeting, self._limits = host, log, greeting, limits
-        self._announce, self._status, self._stopped = announce, status, stopped
+        self._host = host
+        self.log = log
+        self._greeting = greeting
+        self._limits = limits
+        self._announce = announce
+        self._status = status
+        self._stopped = stopped
         self.clients: dict[int, Caller] = {}
         self.states: dict[str, LedState] = {}
         self._by_key: dict[int, LedState] = {}
@@ -97,11 +102,9 @@ class Leader:
     def add_shard(self, peer: Peer) -> None:
         index, missing = self.log.admit(peer.hello)
         follower = self.log.followers[index]
-        moved, follower.peer, follower.address = (
-            follower.address != peer.hello.address,
-            peer,
-            peer.hello.address,
-        )
+        moved = follower.address != peer.hello.address
+        follower.peer = peer
+        follower.address = peer.hello.address
         peer.channel.send(self._greeting)
         for logged in missing:
             peer.channel.send(m.Order(logged))
@@ -205,7 +208,8 @@ class Leader:
 
     def _find_or_create(self, client: Caller, request: m.Open) -> LedState | None:
         """None while the state is still to be made by somebody else."""
-        name, ours = request.name, request.definition
+        name = request.name
+        ours = request.definition
         enforce(self._limits, "name_length", "The length of the state's name", len(name))
         state = self.states.get(name)
         if state and (state.record.version != m.NO_VERSION or request.sender in client.senders):
@@ -235,7 +239,8 @@ class Leader:
         return self._lead(key)
 
     def _check_size(self, definition: m.Definition, new: bool) -> None:
-        limits, names = self._limits, [spec.name for spec in definition.tensors]
+        limits = self._limits
+        names = [spec.name for spec in definition.tensors]
         enforce(limits, "states", "The number of states", len(self.states) + new)
         enforce(limits, "tensors", "The number of tensors", len(names))
         enforce(limits, "name_length", "The length of a tensor's name", max(map(len, names), default=0))
@@ -275,7 +280,8 @@ class Leader:
             self._host.call_at(self._host.now(), self._announce_changes)
 
     def _announce_changes(self) -> None:
-        keys, self._unannounced = self._unannounced, set()
+        keys = self._unannounced
+        self._unannounced = set()
         self._announcing = bool(keys)
         if keys:
             self._host.call_at(self._host.now() + _ANNOUNCE_SECONDS, self._announce_changes)

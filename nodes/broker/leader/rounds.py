@@ -45,7 +45,8 @@ class Schedule:
         if member := self.members.get(sender):
             if member.idle:
                 member.clock = max(member.clock, self._slowest_clock())
-            member.weight, member.idle = weight, False
+            member.weight = weight
+            member.idle = False
 
     def withdraw(self, sender: int) -> None:
         del self.held[sender]

@@ -71,7 +71,11 @@ class LedState:
     def __init__(
         self, key: int, log: Log, host: Host, liveness: float, changed: Callable[[int], None]
     ) -> None:
-        self.key, self._log, self._host, self._liveness, self._changed = key, log, host, liveness, changed
+        self.key = key
+        self._log = log
+        self._host = host
+        self._liveness = liveness
+        self._changed = changed
         self.record = log.ledger.states[key]
         self.settings = resolve(self.record.definition.options)
         self.layout = Layout(self.record.definition.tensors, log.ledger.shards)
@@ -97,7 +101,9 @@ class LedState:
     # Membership
 
     def attach(self, sender: Sender) -> None:
-        self.senders[sender.id], hello, record = sender, sender.peer.hello, self.record
+        self.senders[sender.id] = sender
+        hello = sender.peer.hello
+        record = self.record
         sender.since = self._host.now()
         self._active = sender.since if sender.role == "worker" else self._active
         sender.recent.append((sender.since, 0.0))
@@ -146,7 +152,8 @@ class LedState:
             self._changed(self.key)
 
     def finish(self, sender: Sender, finish: Finish) -> None:
-        sender.finished, self._active = True, self._host.now()
+        sender.finished = True
+        self._active = self._host.now()
         self._leave(sender.id)
         if finish.peers:
             self._finishing[sender.id] = (finish, self._host.now() + START_SECONDS)
@@ -266,14 +273,16 @@ class LedState:
         self._changed(self.key)
 
     def _tally(self, pushes: list[Push], version: int) -> None:
-        losses, weights = 0.0, 0.0
+        losses = 0.0
+        weights = 0.0
         for push in pushes:
             if not push.replace and (sender := self.senders.get(push.sender)):
                 sender.pushes += 1
                 sender.samples += push.weight
                 sender.recent.append((self._host.now(), sender.samples))
             if push.loss is not None and math.isfinite(push.loss * push.weight):
-                losses, weights = losses + push.loss * push.weight, weights + push.weight
+                losses = losses + push.loss * push.weight
+                weights = weights + push.weight
         if weights and math.isfinite(losses / weights):
             self.losses.append((version, losses / weights))
 
@@ -334,7 +343,8 @@ class LedState:
         waits |= {sender: held.since for sender, held in self.schedule.held.items()}
         waits |= {sender: deadline - START_SECONDS for sender, (_, deadline) in self._finishing.items()}
         if long := [sender for sender, since in waits.items() if now - since >= _EXPLAIN_SECONDS]:
-            self._explained, blocker = now, self.blocker()
+            self._explained = now
+            blocker = self.blocker()
             names = sorted(self.record.members.values())
             others = (
                 f"waiting for {listed(names)} to finish"

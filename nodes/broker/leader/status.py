@@ -50,10 +50,12 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
 
 
 def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
-    hello, schedule = sender.peer.hello, sender.state.schedule
+    hello = sender.peer.hello
+    schedule = sender.state.schedule
     member = schedule.members.get(sender.id)
     activity = "waiting" if sender.id in schedule.held else "working"
-    (first, before), (last, after) = sender.recent[0], sender.recent[-1]
+    (first, before) = sender.recent[0]
+    (last, after) = sender.recent[-1]
     # The rate falls off once a worker is quiet for longer than it took over its recent pushes.
     seconds = max(last - first, now - last)
     return WorkerStatus(

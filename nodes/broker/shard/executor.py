@@ -24,7 +24,8 @@ class Shard:
     """Until `start`, it works inline and writes nothing: that is how a journal is replayed."""
 
     def __init__(self, store: str, resources: Resources, ledger: Ledger | None = None) -> None:
-        self.store, self._resources = store, resources
+        self.store = store
+        self._resources = resources
         self.ledger = ledger or Ledger()
         self.states: dict[int, ServedState] = {}
         self.peers: dict[int, Peer] = {}  # data links, by client
@@ -42,7 +43,11 @@ class Shard:
     def start(
         self, host: Host, disk: Disk | None, spill: Keep, limits: Limits, report: Callable[[Staged], None]
     ) -> None:
-        self._host, self._disk, self._spill, self._limits, self._report = host, disk, spill, limits, report
+        self._host = host
+        self._disk = disk
+        self._spill = spill
+        self._limits = limits
+        self._report = report
         for state in self.states.values():
             state.lane.host = host
         self.forget_uploads_of(None)
@@ -60,7 +65,8 @@ class Shard:
         self.replayed_bytes += extent.size
         if staging := self._staging_for(upload, extent.segment, None):
             part = self._add_part(staging, upload, extent.size)
-            part.extent, part.data = extent, None
+            part.extent = extent
+            part.data = None
 
     def stage(self, peer: Peer, upload: Upload, frame: Frame) -> None:
         if upload.state not in self.states:
@@ -192,7 +198,8 @@ class Shard:
         )
 
     def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:
-        state, index = self.states[commit.state], self.index
+        state = self.states[commit.state]
+        index = self.index
         sources: list[Source] = []
         used = []
         for delta in commit.deltas:

@@ -57,7 +57,8 @@ class Span:
         self, state: int, layout: Layout, shard: int, settings: Settings, resources: Resources
     ) -> None:
         self._resources = resources
-        self._state, self._settings = state, settings
+        self._state = state
+        self._settings = settings
         self.tensors = layout.tensors
         self.bounds = layout.spans.get(shard, {})
         self.arrays = {
@@ -161,7 +162,8 @@ class Span:
         return plan
 
     def _patch_piece(self, piece: Piece, replace: bool) -> Piece:
-        tensor, codec = self.tensors[piece.tensor], self._settings.codec
+        tensor = self.tensors[piece.tensor]
+        codec = self._settings.codec
         if replace or codec.lossless or tensor.kind is not Kind.PARAMETER:
             return self._value_piece(piece.tensor, piece.start, piece.stop)
         size = codec.patch_codec.size(piece.stop - piece.start, tensor.master) + DIGEST_BYTES
@@ -171,7 +173,8 @@ class Span:
         self, piece: Piece, sources: list[Source], count: int, replace: bool, data: Array
     ) -> None:
         values, *memory = self._chunk(piece)
-        kind, codec = self.tensors[piece.tensor].kind, self._settings.codec
+        kind = self.tensors[piece.tensor].kind
+        codec = self._settings.codec
         if replace:
             values.view(np.uint8)[:] = sources[0].read()
             for array in memory:
@@ -201,7 +204,8 @@ class Span:
         values[:] = total
 
     def _merge_exact(self, values: Array, sources: list[Source]) -> None:
-        old, summed = values.copy(), self._settings.rule.name == "sum"
+        old = values.copy()
+        summed = self._settings.rule.name == "sum"
         for number, source in enumerate(sources):
             sent = source.read().view(values.dtype)
             if summed:
@@ -215,7 +219,9 @@ class Span:
     def _add_rows(self, sources: list[Source], then: Callable[[], Frame]) -> Frame:
         by_tensor = sorted(sources, key=lambda source: source.piece.tensor)
         for index, group in groupby(by_tensor, lambda source: source.piece.tensor):
-            tensor, places, steps = self.tensors[index], [], []
+            tensor = self.tensors[index]
+            places = []
+            steps = []
             for source in group:
                 indices, sent = rows.unpack(tensor, source.piece, source.read())
                 places.append(self._positions(source.piece, indices))

@@ -134,12 +134,14 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
 
 def _check_rows(tensor: Tensor, piece: Piece, data: Array, span: tuple[int, int]) -> Array:
     """Returns the bytes of the values."""
-    width, index_bytes = tensor.row_size, piece.rows * rows.INDEX.itemsize
+    width = tensor.row_size
+    index_bytes = piece.rows * rows.INDEX.itemsize
     sized = piece.size == index_bytes + (piece.stop - piece.start) * tensor.master.itemsize
     if not (sized and tensor.shape and piece.start < width and piece.rows == -(-piece.stop // width)):
         raise _malformed("a piece of rows has the wrong size")
     indices = data[:index_bytes].view(rows.INDEX)
-    first, last = int(indices[0]) * width + piece.start, int(indices[-1]) * width + (piece.stop - 1) % width
+    first = int(indices[0]) * width + piece.start
+    last = int(indices[-1]) * width + (piece.stop - 1) % width
     if first < span[0] or last >= span[1] or not (indices[1:] > indices[:-1]).all():
         raise _malformed("its rows are out of range or out of order")
     return data[index_bytes:]

@@ -41,7 +41,9 @@ class ServedState:
         host: Host | None,
         resources: Resources,
     ) -> None:
-        self._state, self._record, self._stopwatch = state, record, resources.stopwatch
+        self._state = state
+        self._record = record
+        self._stopwatch = resources.stopwatch
         self.settings = resolve(record.definition.options)
         layout = Layout(record.definition.tensors, shards)
         self.takes_part = shard in layout.spans
