@@ -1,14 +1,18 @@
+"""What may import what, followed all the way down, and that the tree has one meaning for each name."""
+
 import ast
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
+from collections import Counter
+from importlib.util import resolve_name
+from itertools import accumulate
 
 import pytest
+from support import ROOT
 
 import syncline
 
-ROOT = Path(__file__).parent.parent
 LAYERS = ["protocol", "runtime", "nodes", "launch"]
 FRAMEWORKS = {"torch", "sklearn", "transformers"}
 CLI = {"typer", "rich", "prometheus_client"}
@@ -18,36 +22,108 @@ FORBIDDEN = {
     "nodes": {"subprocess"} | CLI,
     "launch": FRAMEWORKS,
 }
+CORES = ["syncline.nodes.broker.core", "syncline.nodes.worker.core"]
+# All that a core may reach beyond syncline. None of it is a socket, a clock, a thread, a file or chance.
+PURE = {
+    *("abc", "collections", "contextlib", "dataclasses", "enum", "functools", "ipaddress", "itertools"),
+    *("logging", "math", "numbers", "operator", "re", "types", "typing", "warnings", "weakref"),
+    *("ml_dtypes", "msgspec", "numpy", "xxhash"),
+    "io.BufferedRandom",  # as a type only
+    "threading.local",  # for work arrays; it starts no thread
+}
+# A snapshot finds its adapter when the user loads it into a model. No core calls that.
+NOT_A_CORES = {"syncline.nodes.adapters.detect"}
+
+SOURCES = {
+    ".".join(["syncline", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__"): path
+    for layer in LAYERS
+    for path in (ROOT / layer).rglob("*.py")
+    if path.parent.name != "api"
+}
 
 
 def imports(package, source):
-    """The first name of each import: a layer, or another package."""
+    """The full name of all that a source imports, in its functions too."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            paths = [alias.name.split(".") for alias in node.names]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = ["syncline", *package][: len(package) + 2 - node.level] if node.level else []
-            base += node.module.split(".") if node.module else []
-            paths = [[*base, alias.name] for alias in node.names]
-        else:
-            continue
-        yield from (path[1] if path[0] == "syncline" and len(path) > 1 else path[0] for path in paths)
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def imports_of(module):
+    path = SOURCES[module]
+    return set(imports(module if path.stem == "__init__" else module.rpartition(".")[0], path.read_text()))
+
+
+def prefixes(name):
+    return set(accumulate(name.split("."), "{}.{}".format))
+
+
+def reached_from(start, stop_at=frozenset()):
+    """{name: the module that imports it}, for all that importing `start` can lead to."""
+    reached, queue = {}, [(start, start)]
+    for name, importer in queue:
+        for each in {name} | (prefixes(name) & SOURCES.keys()):
+            if each not in reached:
+                reached[each] = importer
+                if each in SOURCES and each not in stop_at:
+                    queue += [(found, each) for found in imports_of(each)]
+    return reached
+
+
+def loaded_by(script):
+    script += "; import sys; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
 def test_the_check_sees_every_way_to_import():
     source = (
         "from ..launch import a; from .. import nodes; import syncline.runtime.b; from . import c; import zmq"
     )
-    assert list(imports(["protocol"], source)) == ["launch", "nodes", "runtime", "protocol", "zmq"]
+    assert list(imports("syncline.protocol", source)) == [
+        *("syncline.launch.a", "syncline.nodes", "syncline.runtime.b", "syncline.protocol.c", "zmq")
+    ]
+    assert reached_from("syncline.nodes.broker.service")["fcntl"].startswith("syncline.runtime.storage")
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down_the_layers(layer):
-    forbidden = {*LAYERS[LAYERS.index(layer) + 1 :], *FORBIDDEN[layer], "pickle"}
-    paths = [path for path in (ROOT / layer).rglob("*.py") if path.parent.name != "api"]
-    assert paths
-    for path in paths:
-        assert not forbidden & set(imports(path.relative_to(ROOT).parts[:-1], path.read_text())), path
+    above = {f"syncline.{other}" for other in LAYERS[LAYERS.index(layer) + 1 :]}
+    modules = [module for module in SOURCES if f"syncline.{layer}" in prefixes(module)]
+    assert modules
+    for module in modules:
+        for name in imports_of(module):
+            assert not prefixes(name) & {*above, *FORBIDDEN[layer], "pickle"}, module
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_a_core_reaches_no_socket_clock_thread_or_file(core):
+    reached = reached_from(core, NOT_A_CORES).items()
+    outside = {name: by for name, by in reached if not name.startswith("syncline.") and by not in NOT_A_CORES}
+    assert "numpy" in outside
+    assert {name: by for name, by in outside.items() if not prefixes(name) & PURE} == {}
+    assert not loaded_by(f"import {core}") & {"zmq", "asyncio", "socket", "fcntl", "mmap", "tempfile"}
+
+
+def test_a_worker_imports_nothing_of_the_broker_or_its_storage():
+    foreign = {"syncline.nodes.broker", "syncline.runtime.storage", "fcntl"}
+    for module in SOURCES:
+        if prefixes(module) & {f"syncline.nodes.{role}" for role in ("worker", "training", "adapters")}:
+            assert not reached_from(module).keys() & foreign, module
+    loaded = loaded_by("import syncline; syncline.join, syncline.connect")
+    assert "zmq" in loaded and not loaded & foreign - {"fcntl"}  # asyncio has it where it exists
+
+
+def test_the_broker_imports_nothing_of_the_worker():
+    assert "syncline.nodes.worker" not in reached_from("syncline.nodes.broker.service")
+
+
+def test_no_class_name_has_two_meanings():
+    trees = (ast.parse(path.read_text()) for path in SOURCES.values())
+    names = Counter(n.name.lstrip("_") for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_package_is_listed_for_the_wheel():
