@@ -76,12 +76,12 @@ class Unlisten(AgentOrder):
 
 
 class TryProbes(AgentOrder):
-    """Answers, for each door, the IP addresses at which it opened."""
+    """Answers, for each probe, the IP addresses at which it answered."""
 
-    doors: list[Probe]
+    probes: list[Probe]
 
 
-class Greet(AgentOrder):
+class ListRanks(AgentOrder):
     """Answers the ranks that a running broker has."""
 
     invite: str
@@ -126,7 +126,7 @@ class Death(Struct, frozen=True):
 
 
 AnyOrder = (
-    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Greet
+    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks
     | Put | Get | Exists | Remove | Start | Terminate
 )  # fmt: skip
 

@@ -16,9 +16,9 @@ from .messages import Probe
 LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, where redialling a dead port can connect a socket to itself.
 PORTS = range(20_000, 32_000)
-KNOCK_SECONDS = 3.0
+PROBE_SECONDS = 3.0
 # How much longer the other addresses get once one has answered. A firewall may never answer.
-STRAGGLER_SECONDS = 0.3
+LATE_ANSWER_SECONDS = 0.3
 
 
 class ProbeServer:
@@ -26,7 +26,7 @@ class ProbeServer:
 
     def __init__(self, port: int, strict: bool, loopback: bool) -> None:
         self._socket = _bind(LOOPBACK if loopback else "", port, strict)
-        self.door = Probe(self._socket.getsockname()[1], secrets.token_hex(8), ())
+        self.probe = Probe(self._socket.getsockname()[1], secrets.token_hex(8), ())
         self._closing = False
         self._thread = threading.Thread(target=self._answer, daemon=True)
         self._thread.start()
@@ -36,7 +36,7 @@ class ProbeServer:
             self._socket.settimeout(0.02)
             while not self._closing:
                 with suppress(OSError), self._socket.accept()[0] as caller:
-                    caller.sendall(self.door.token.encode())
+                    caller.sendall(self.probe.token.encode())
 
     def close(self) -> None:
         self._closing = True
@@ -63,32 +63,32 @@ def resolve(name: str) -> Iterator[str]:
 
 def own_address_towards(name: str) -> str | None:
     for address in resolve(name):
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((address, PORTS[0]))  # picks a route and sends nothing
-            return str(probe.getsockname()[0])
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((address, PORTS[0]))  # picks a route and sends nothing
+            return str(route.getsockname()[0])
     return None
 
 
-def knock(doors: list[Probe]) -> list[list[str]]:
-    """For each door, the addresses at which it answered, best first. Loopback means the same machine."""
+def try_probes(probes: list[Probe]) -> list[list[str]]:
+    """For each probe, the addresses at which it answered, best first. Loopback means the same machine."""
 
-    async def knock_on_all() -> list[list[str]]:
-        return await asyncio.gather(*map(_knock, doors))
+    async def try_all() -> list[list[str]]:
+        return await asyncio.gather(*map(_try_probe, probes))
 
     # Unlike asyncio.run, this does not wait for a slow name server.
     loop = asyncio.new_event_loop()
     try:
-        return loop.run_until_complete(knock_on_all())
+        return loop.run_until_complete(try_all())
     finally:
         loop.close()
 
 
-async def _knock(door: Probe) -> list[str]:
+async def _try_probe(probe: Probe) -> list[str]:
     async def answers(address: str) -> bool:
         with suppress(OSError, EOFError):
-            reader, writer = await asyncio.open_connection(address, door.port)
+            reader, writer = await asyncio.open_connection(address, probe.port)
             try:
-                return await reader.readexactly(len(door.token)) == door.token.encode()
+                return await reader.readexactly(len(probe.token)) == probe.token.encode()
             finally:
                 writer.close()
         return False
@@ -98,12 +98,12 @@ async def _knock(door: Probe) -> list[str]:
         if address and await answers(address):
             found[name] = address
             if name != LOOPBACK and not limit.expired():
-                limit.reschedule(min(deadline, loop.time() + STRAGGLER_SECONDS))
+                limit.reschedule(min(deadline, loop.time() + LATE_ANSWER_SECONDS))
 
     loop = asyncio.get_running_loop()
-    names = [*door.names, LOOPBACK]
+    names = [*probe.names, LOOPBACK]
     found: dict[str, str] = {}
-    deadline = loop.time() + KNOCK_SECONDS
+    deadline = loop.time() + PROBE_SECONDS
     with suppress(TimeoutError):
         async with asyncio.timeout_at(deadline) as limit:
             await asyncio.gather(*map(try_name, names))

@@ -1,4 +1,4 @@
-"""The launcher's hands on one host. It obeys its stdin, and when that closes it ends all that it started."""
+"""The launcher's agent on one host. It obeys its stdin, and when that closes it ends all that it started."""
 
 import asyncio
 import fcntl
@@ -24,10 +24,10 @@ from ...protocol.status import Status
 from ...runtime.pool import usable_cores
 from . import messages
 from .children import GRACE_SECONDS, Child
-from .probe import ProbeServer, knock
+from .probe import ProbeServer, try_probes
 from .transfer import all_files, read_pieces, write_pieces
 
-GREET_SECONDS = 10.0
+LIST_RANKS_SECONDS = 10.0
 # The path of a Unix socket has at most 103 bytes, and the scratch directory holds the broker's.
 MAX_TEMPORARY_PATH_BYTES = 50
 _REPLACED = "replaced"
@@ -41,7 +41,7 @@ class Agent:
         self._starting = threading.Lock()
         self._children: dict[str, Child] = {}
         self._followers: set[threading.Thread] = set()
-        self._doormen: list[ProbeServer] = []
+        self._probe_servers: list[ProbeServer] = []
         self._downloads: dict[bytes, Iterator[list[messages.FilePiece]]] = {}
         self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._closing = False
@@ -119,16 +119,16 @@ class Agent:
             case messages.Locate(command):
                 return _locate(command)
             case messages.Listen(port, strict, loopback):
-                doorman = ProbeServer(port, strict, loopback)
-                self._doormen.append(doorman)
-                return doorman.door
+                server = ProbeServer(port, strict, loopback)
+                self._probe_servers.append(server)
+                return server.probe
             case messages.Unlisten():
-                while self._doormen:
-                    self._doormen.pop().close()
-            case messages.TryProbes(doors):
-                return knock(doors)
-            case messages.Greet(invite):
-                return ranks_in(asyncio.run(status_at(invite, GREET_SECONDS)))
+                while self._probe_servers:
+                    self._probe_servers.pop().close()
+            case messages.TryProbes(probes):
+                return try_probes(probes)
+            case messages.ListRanks(invite):
+                return ranks_in(asyncio.run(status_at(invite, LIST_RANKS_SECONDS)))
             case messages.Put(directory, pieces, durable):
                 write_pieces(_path(directory), pieces, durable)
             case messages.Get(directory):

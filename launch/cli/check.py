@@ -14,17 +14,17 @@ from ..run.survey import Survey
 from ..terminal import printable
 
 
-async def rehearse(plan: Plan) -> None:
+async def check_hosts(plan: Plan) -> None:
     """Print a line for each host that is ready, and raise the problems of the others."""
     survey = Survey(_without_copying(plan) if plan.copy else plan, Record(id="check"))
     try:
         await survey.take()
     finally:
         await survey.close()
-    for site in survey.sites:
-        if not site.problems:
-            print(printable(f"{site.name}: {_describe(site, survey, plan)}"))
-    raise_problems(survey.sites)
+    for remote in survey.remotes:
+        if not remote.problems:
+            print(printable(f"{remote.name}: {_describe(remote, survey, plan)}"))
+    raise_problems(survey.remotes)
     for note in survey.notes:
         print(printable(note))
 
@@ -39,14 +39,14 @@ def _without_copying(plan: Plan) -> Plan:
     return structs.replace(plan, hosts=hosts, copy=False, command=[])
 
 
-def _describe(site: Remote, survey: Survey, plan: Plan) -> str:
-    hello = site.link.hello
+def _describe(remote: Remote, survey: Survey, plan: Plan) -> str:
+    hello = remote.pipe.hello
     found = f"syncline {hello.version} in {hello.python}"
-    if not plan.invite and site not in survey.routes:
+    if not plan.invite and remote not in survey.routes:
         return f"{found}; its way to the broker could not be tried"
-    shards = sum(seat.site is site for seat in survey.seats)
-    roles = [_count(site.host.slots or 0, "worker"), _count(shards, "shard")]
-    way = f", broker at {survey.routes[site]}" if not plan.invite and not plan.is_private else ""
+    shards = sum(shard.remote is remote for shard in survey.shards)
+    roles = [_count(remote.host.slots or 0, "worker"), _count(shards, "shard")]
+    way = f", broker at {survey.routes[remote]}" if not plan.invite and not plan.is_private else ""
     return f"ok, {', '.join(roles)}, {found}{way}"
 
 

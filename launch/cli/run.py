@@ -18,21 +18,25 @@ Hostfile = Annotated[Path | None, typer.Option(metavar="FILE", help="Hosts to re
 Hosts = Annotated[str | None, typer.Option(metavar="A,B:2", help="The same in short; :2 is two slots.")]
 SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="For ssh, in place of ~/.ssh/config.")]
 Copy = Annotated[bool, typer.Option("--copy", help="Copy the working directory to each host.")]
-Broker = Annotated[
+BrokerOption = Annotated[
     str | None,
     typer.Option(envvar="SYNCLINE_BROKER", metavar="INVITE", help="Only add workers to this running broker."),
 ]
 Key = Annotated[
     Path | None, typer.Option(metavar="FILE", help="That broker's key, if --broker is a bare address.")
 ]
-BrokerHost = Annotated[str | None, typer.Option(metavar="HOST", help="Start the broker there, not here.")]
+BrokerHostOption = Annotated[
+    str | None, typer.Option(metavar="HOST", help="Start the broker there, not here.")
+]
 Advertise = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Where others reach the broker's host.")
 ]
 Port = Annotated[
     int | None, typer.Option("--port", min=1, max=65000, metavar="PORT", help="Default: a free one.")
 ]
-Tunnel = Annotated[bool, typer.Option("--tunnel", help="Reach the broker through ssh, opening no port.")]
+TunnelOption = Annotated[
+    bool, typer.Option("--tunnel", help="Reach the broker through ssh, opening no port.")
+]
 Shards = Annotated[
     int | None,
     typer.Option(min=1, max=256, metavar="N", help="Default: one on each host that the others reach."),
@@ -61,12 +65,12 @@ def run(
     hosts: Hosts = None,
     ssh_config: SshConfig = None,
     copy: Copy = False,
-    broker: Broker = None,
+    broker: BrokerOption = None,
     key: Key = None,
-    broker_host: BrokerHost = None,
+    broker_host: BrokerHostOption = None,
     advertise: Advertise = None,
     port: Port = None,
-    tunnel: Tunnel = False,
+    tunnel: TunnelOption = False,
     shards: Shards = None,
     no_shard: NoShard = None,
     broker_option: Annotated[
@@ -97,12 +101,12 @@ def check(
     hosts: Hosts = None,
     ssh_config: SshConfig = None,
     copy: Copy = False,
-    broker: Broker = None,
+    broker: BrokerOption = None,
     key: Key = None,
-    broker_host: BrokerHost = None,
+    broker_host: BrokerHostOption = None,
     advertise: Advertise = None,
     port: Port = None,
-    tunnel: Tunnel = False,
+    tunnel: TunnelOption = False,
     shards: Shards = None,
     no_shard: NoShard = None,
 ) -> None:
@@ -110,10 +114,10 @@ def check(
     flags = dict(locals())
     import asyncio
 
-    from .check import rehearse
+    from .check import check_hosts
     from .flags import Flags, make_plan
 
-    asyncio.run(rehearse(make_plan(Flags(**flags))))
+    asyncio.run(check_hosts(make_plan(Flags(**flags))))
 
 
 def logs(

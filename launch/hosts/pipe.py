@@ -77,25 +77,25 @@ class AgentPipe:
 
     def __init__(self, transcript: Transcript | None) -> None:
         self._transcript = transcript
-        self._carrier = PipedProcess()
+        self._piped = PipedProcess()
         self._ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[messages.Answer | None]] = {}
         self.is_open = False
 
     async def open(self, argv: list[str], explain: Callable[[str], str]) -> None:
         """`explain` turns the stderr of an agent that never greeted into a cause and a remedy."""
-        await self._carrier.start(argv)
+        await self._piped.start(argv)
         hello = None
         try:
             with suppress(TimeoutError):
                 hello = await asyncio.wait_for(self._receive(), HELLO_SECONDS)
         finally:
             if not isinstance(hello, messages.AgentHello):
-                stderr = await self._carrier.end(0.5)
+                stderr = await self._piped.end(0.5)
         if not isinstance(hello, messages.AgentHello):
             raise UnreachableError(explain(stderr or f"no answer from {argv[0]}"))
         if hello.version != version("syncline"):
-            await self._carrier.end(GRACE_SECONDS)
+            await self._piped.end(GRACE_SECONDS)
             raise UsageError(
                 f"{hello.python} has syncline {hello.version}, but this is {version('syncline')}. "
                 "Install the same version everywhere."
@@ -113,7 +113,7 @@ class AgentPipe:
         if self.is_open:
             call = messages.AgentCall(next(self._ids), order)
             self._calls[call.id] = asyncio.get_running_loop().create_future()
-            self._carrier.stdin.write(messages.encode(call))
+            self._piped.stdin.write(messages.encode(call))
             try:
                 answer = await self._calls[call.id]
             finally:
@@ -132,13 +132,13 @@ class AgentPipe:
         self.is_open = False
         self._pinger.cancel()
         try:
-            return last_line(await self._carrier.end(GRACE_SECONDS + 3))
+            return last_line(await self._piped.end(GRACE_SECONDS + 3))
         finally:
             self._reader.cancel()
 
     async def _receive(self) -> messages.AgentReport | None:
         with suppress(ValueError, msgspec.DecodeError):  # a line cut short, or past the limit
-            while line := await self._carrier.stdout.readline():
+            while line := await self._piped.stdout.readline():
                 if report := line.partition(messages.MARK)[2]:
                     return _decoder.decode(report)
         return None
@@ -161,7 +161,7 @@ class AgentPipe:
 
     async def _ping(self) -> None:
         while self.is_open:
-            self._carrier.stdin.write(messages.encode(messages.AgentCall(0, messages.RenewLease())))
+            self._piped.stdin.write(messages.encode(messages.AgentCall(0, messages.RenewLease())))
             await asyncio.sleep(messages.PING_SECONDS)
 
 

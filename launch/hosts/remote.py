@@ -23,7 +23,7 @@ class Remote:
         self.name = host.name
         self.is_local = plan.is_local(host)
         self.over_ssh = not plan.shares_files(host)
-        self.link = AgentPipe(transcript)
+        self.pipe = AgentPipe(transcript)
         self.directory = b""
         self.argv: list[bytes] = []
         self.problems: list[Error] = []
@@ -35,25 +35,25 @@ class Remote:
 
     async def connect(self) -> None:
         """Start an agent, in place of any earlier one."""
-        link = AgentPipe(self._transcript)
+        pipe = AgentPipe(self._transcript)
         agent = [sys.executable, *AGENT]
         if self.over_ssh:
             command = ssh.agent_command(self.host, self._plan.ssh_config)
-            await link.open(command, partial(ssh.explain, self.host))
+            await pipe.open(command, partial(ssh.explain, self.host))
         elif self.is_local:
-            await link.open([os.path.expanduser(self.host.python or agent[0]), *agent[1:]], last_line)
+            await pipe.open([os.path.expanduser(self.host.python or agent[0]), *agent[1:]], last_line)
         else:
-            await link.open(slurm.srun(self.name, [*agent, "--leased"]), last_line)
-        self.link = link
+            await pipe.open(slurm.srun(self.name, [*agent, "--leased"]), last_line)
+        self.pipe = pipe
         self._connected = True
         if self._scratch:
-            await link.tell(messages.Replace(self._scratch))
-        self._scratch = link.hello.scratch
+            await pipe.tell(messages.Replace(self._scratch))
+        self._scratch = pipe.hello.scratch
 
     async def disconnect(self) -> str:
         connected = self._connected
         self._connected = False
-        return await self.link.close() if connected else ""
+        return await self.pipe.close() if connected else ""
 
     async def enter(self, run_id: str, files: list[Path] | None) -> None:
         """Go to the working directory, copy `files` into it, and find the script."""
@@ -66,25 +66,25 @@ class Remote:
         else:
             directories = ssh.here_and_at_home(str(here)) + ([] if self.host.slots else ["~"])
         order = messages.Enter(list(map(os.fsencode, directories)), create=copying)
-        self.directory = await self.link.ask(order, bytes)
+        self.directory = await self.pipe.ask(order, bytes)
         if files and copying:
             await self.upload(here, files, self.directory, durable=False)
         if self._plan.command and self.host.slots:
-            self.argv = await self.link.ask(messages.Locate(self._plan.command), list[bytes])
+            self.argv = await self.pipe.ask(messages.Locate(self._plan.command), list[bytes])
 
     async def upload(self, root: Path, files: list[Path], directory: bytes, durable: bool) -> None:
         try:
             for pieces in read_pieces(root, files):
-                await self.link.tell(messages.Put(directory, pieces, durable))
+                await self.pipe.tell(messages.Put(directory, pieces, durable))
         except OSError as error:
             raise UsageError(f"cannot copy {error.filename}: {error.strerror}.") from None
 
-    async def keep_secret(self, name: str, text: str) -> str:
+    async def write_secret(self, name: str, text: str) -> str:
         """Returns the path of a private file that lasts as long as the agent."""
         piece = messages.FilePiece(name.encode(), 0, text.encode(), 0o600, last=True)
         async with self._writing:  # an agent writes one file at a time into a directory
-            await self.link.tell(messages.Put(os.fsencode(self.link.hello.scratch), [piece]))
-        return f"{self.link.hello.scratch}/{name}"
+            await self.pipe.tell(messages.Put(os.fsencode(self.pipe.hello.scratch), [piece]))
+        return f"{self.pipe.hello.scratch}/{name}"
 
     async def attempt(self, step: Awaitable[object]) -> None:
         """Note a failure instead of raising it, so that one pass finds every host's problems."""
@@ -94,14 +94,14 @@ class Remote:
             self.problems.append(error)
 
 
-def raise_problems(sites: Iterable[Remote]) -> None:
-    problems = [(site, problem) for site in sites for problem in site.problems]
+def raise_problems(remotes: Iterable[Remote]) -> None:
+    problems = [(remote, problem) for remote in remotes for problem in remote.problems]
     if problems:
-        lines = [f"{site.name}: {problem}" for site, problem in problems]
+        lines = [f"{remote.name}: {problem}" for remote, problem in problems]
         heading = [f"Found {len(lines)} problems:"] if len(lines) > 1 else []
         misuse = all(isinstance(problem, UsageError) for _, problem in problems)
         raise (UsageError if misuse else UnreachableError)("\n  ".join(heading + lines))
 
 
-async def disconnect(sites: Iterable[Remote]) -> None:
-    await asyncio.gather(*(site.disconnect() for site in sites))
+async def disconnect(remotes: Iterable[Remote]) -> None:
+    await asyncio.gather(*(remote.disconnect() for remote in remotes))

@@ -86,38 +86,38 @@ class Tunnel:
         forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
         # cat ends with its stdin, so the tunnel cannot outlive the launcher.
         self._argv = [*_ssh(host, config, "-oExitOnForwardFailure=yes", *forward), "exec cat"]
-        self._carrier: PipedProcess | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._piped: PipedProcess | None = None
+        self._reconnecting: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._dig()
-        self._keeper = asyncio.create_task(self._keep())
+        await self._connect()
+        self._reconnecting = asyncio.create_task(self._keep())
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
+        if self._reconnecting:
+            self._reconnecting.cancel()
         await self._end()
 
     async def _end(self) -> str:
-        carrier = self._carrier
-        self._carrier = None
-        return await carrier.end(0) if carrier else ""
+        piped = self._piped
+        self._piped = None
+        return await piped.end(0) if piped else ""
 
-    async def _dig(self) -> None:
-        carrier = PipedProcess()
-        await carrier.start(self._argv)
-        self._carrier = carrier
-        carrier.stdin.write(b"tunnel is open\n")
+    async def _connect(self) -> None:
+        piped = PipedProcess()
+        await piped.start(self._argv)
+        self._piped = piped
+        piped.stdin.write(b"tunnel is open\n")
         try:
-            await asyncio.wait_for(carrier.stdout.readuntil(b"tunnel is open\n"), HELLO_SECONDS)
+            await asyncio.wait_for(piped.stdout.readuntil(b"tunnel is open\n"), HELLO_SECONDS)
         except (EOFError, TimeoutError):
             raise UnreachableError(f"ssh cannot open a tunnel. {last_line(await self._end())}") from None
 
     async def _keep(self) -> None:
         while True:
-            if self._carrier:
-                await self._carrier.stdout.read()
+            if self._piped:
+                await self._piped.stdout.read()
                 await self._end()
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(Error):
-                await self._dig()
+                await self._connect()

@@ -23,7 +23,7 @@ from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
 from .directory import RunDirectory, StorePath, new_directory
-from .stores import path_of, shelve
+from .stores import path_of, prepare_stores
 from .supervision import Ending, Process, Supervision, describe
 from .survey import ShardAddress, Survey
 
@@ -44,7 +44,7 @@ class Launcher:
         self._ready: set[Remote] = set()
         self._serving: set[str] = set()
         self._brokers: dict[str, tuple[Remote, asyncio.Task[None]]] = {}
-        self._accident: BaseException | None = None
+        self._task_error: BaseException | None = None
         self._signal: signal.Signals | None = None
 
     def launch(self) -> int:
@@ -61,10 +61,10 @@ class Launcher:
     async def _launch(self) -> int:
         self._record = self.run.read()
         self._survey = Survey(self._plan, self._record, self.transcript)
-        conductor = asyncio.create_task(self._conduct())
-        self._catch_signals(conductor)
+        main = asyncio.create_task(self._supervise())
+        self._catch_signals(main)
         try:
-            ending = await conductor
+            ending = await main
         except asyncio.CancelledError:
             assert self._signal
             ending = Ending(128 + self._signal, f"Ended by {self._signal.name}.")
@@ -77,19 +77,19 @@ class Launcher:
             self._say(f"To resume or export, give --dir {shlex.quote(_shown(self.run.path))}")
         return ending.code
 
-    def _catch_signals(self, conductor: asyncio.Task[Ending]) -> None:
+    def _catch_signals(self, main: asyncio.Task[Ending]) -> None:
         def interrupt(number: signal.Signals) -> None:
             if self._signal and number == signal.SIGINT:
                 os._exit(128 + number)  # the agents clean up without us
             self._signal = self._signal or number
-            conductor.cancel()
+            main.cancel()
 
         if threading.current_thread() is threading.main_thread():
             under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
             for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
                 asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
 
-    async def _conduct(self) -> Ending:
+    async def _supervise(self) -> Ending:
         plan = self._plan
         survey = self._survey
         if self._record.shards and (plan.invite or not plan.durable):
@@ -97,31 +97,33 @@ class Launcher:
                 f"{self.run.path} holds states, which this run would not use. Give another --dir."
             )
         await survey.take()
-        raise_problems(survey.sites)
+        raise_problems(survey.remotes)
         for note in survey.notes:
             self._say(note)
-        shelves = await self._open_record()
-        self._ready.update(survey.sites)
+        stores = await self._open_record()
+        self._ready.update(survey.remotes)
 
         first = max(survey.taken_ranks, default=-1) + 1
-        places = [(site, local) for site in survey.sites for local in range(site.host.slots or 0)]
-        workers = [self._process(worker_name(first + i), site) for i, (site, _) in enumerate(places)]
-        names = [f"shard {index}" if index else "broker" for index in range(len(survey.seats))]
-        brokers = [self._process(name, seat.site) for name, seat in zip(names, survey.seats, strict=True)]
+        places = [(remote, local) for remote in survey.remotes for local in range(remote.host.slots or 0)]
+        workers = [self._process(worker_name(first + i), remote) for i, (remote, _) in enumerate(places)]
+        names = [f"shard {index}" if index else "broker" for index in range(len(survey.shards))]
+        brokers = [
+            self._process(name, shard.remote) for name, shard in zip(names, survey.shards, strict=True)
+        ]
         self._supervision = Supervision(brokers + workers)
-        for site in survey.sites:
-            self._spawn(self._keep_site(site))
-        for name, seat, shelf, process in zip(names, survey.seats, shelves, brokers, strict=False):
+        for remote in survey.remotes:
+            self._spawn(self._keep_remote(remote))
+        for name, shard, store, process in zip(names, survey.shards, stores, brokers, strict=False):
             self.transcript.readers[name] = partial(self._hear_broker, name)
-            start = partial(self._start_broker, name, seat, shelf)
-            self._brokers[name] = seat.site, self._spawn(self._keep(process, seat.site, start))
+            start = partial(self._start_broker, name, shard, store)
+            self._brokers[name] = shard.remote, self._spawn(self._keep(process, shard.remote, start))
         await self._until(lambda: self._all_serve() or self._ending() is not None)
 
         if self._all_serve():
-            self._publish(shelves, first, len(workers))
-            for rank, (process, (site, local)) in enumerate(zip(workers, places, strict=True), first):
-                start = partial(self._start_worker, site, rank, local, first + len(workers))
-                self._spawn(self._keep(process, site, start))
+            self._publish(stores, first, len(workers))
+            for rank, (process, (remote, local)) in enumerate(zip(workers, places, strict=True), first):
+                start = partial(self._start_worker, remote, rank, local, first + len(workers))
+                self._spawn(self._keep(process, remote, start))
             if self.on_start:
                 await self.on_start()
         await self._until(lambda: self._ending() is not None)
@@ -150,55 +152,57 @@ class Launcher:
         if not plan.invite:
             self._keys = Keys.load(self.run.key, create=True)
         if plan.invite or not plan.durable:
-            return [None] * len(self._survey.seats)
-        shelves = await shelve(self.run, record, [seat.site for seat in self._survey.seats], self._say)
+            return [None] * len(self._survey.shards)
+        stores = await prepare_stores(
+            self.run, record, [shard.remote for shard in self._survey.shards], self._say
+        )
         shutil.rmtree(self.run.fetched, ignore_errors=True)  # about to go stale
-        return list(shelves)
+        return list(stores)
 
-    def _publish(self, shelves: list[StorePath | None], first: int, workers: int) -> None:
-        self._record.shards = [shelf for shelf in shelves if shelf]
+    def _publish(self, stores: list[StorePath | None], first: int, workers: int) -> None:
+        self._record.shards = [store for store in stores if store]
         self.run.write(self._record)
         self.run.put(self.run.invite, self._invite(None))
         if self._plan.durable or not self._plan.is_private or not self._plan.directory:
             self.run.list_here()
-        if self._survey.seats and not self._plan.is_private:
-            hosts = ", ".join(seat.site.name for seat in self._survey.seats)
-            shards = f", with shards on {hosts}" if len(shelves) > 1 else f" on {hosts}"
+        if self._survey.shards and not self._plan.is_private:
+            hosts = ", ".join(shard.remote.name for shard in self._survey.shards)
+            shards = f", with shards on {hosts}" if len(stores) > 1 else f" on {hosts}"
             self._say(f"The broker is at {self._survey.routes[None]}{shards}.")
-        for site in self._survey.sites:
-            if (count := site.host.slots) and (first or not self._plan.is_private):
+        for remote in self._survey.remotes:
+            if (count := remote.host.slots) and (first or not self._plan.is_private):
                 ranks = f"ranks {first} to {first + count - 1}" if count > 1 else f"rank {first}"
-                self._say(f"Starting {ranks} on {site.name}.")
+                self._say(f"Starting {ranks} on {remote.name}.")
                 first += count
 
-    def _process(self, name: str, site: Remote) -> Process:
+    def _process(self, name: str, remote: Remote) -> Process:
         is_worker = name.startswith("rank")
-        label = name if self._plan.is_private else f"{name} on {site.name}"
+        label = name if self._plan.is_private else f"{name} on {remote.name}"
         return Process(label, is_worker, self._plan.restarts if is_worker or self._plan.durable else 0)
 
-    def _invite(self, site: Remote | None) -> str:
+    def _invite(self, remote: Remote | None) -> str:
         if self._plan.invite:
             return self._plan.invite
-        route = self._survey.routes[site]
+        route = self._survey.routes[remote]
         return route if self._plan.is_private else self._keys.invite(route)
 
-    async def _start_broker(self, name: str, seat: ShardAddress, shelf: StorePath | None) -> messages.Death:
-        argv = ["-P", "-m", "syncline.launch", "broker", f"--bind={seat.bind}", *self._plan.broker_options]
-        if seat is self._survey.seats[0]:
-            argv.append(f"--shards={len(self._survey.seats)}")
+    async def _start_broker(self, name: str, shard: ShardAddress, store: StorePath | None) -> messages.Death:
+        argv = ["-P", "-m", "syncline.launch", "broker", f"--bind={shard.bind}", *self._plan.broker_options]
+        if shard is self._survey.shards[0]:
+            argv.append(f"--shards={len(self._survey.shards)}")
         else:
             argv = [word for word in argv if not word.startswith("--metrics")]
             argv += [
-                f"--leader={self._survey.routes[seat.site]}",
-                f"--advertise={seat.advertise or seat.bind}",
+                f"--leader={self._survey.routes[shard.remote]}",
+                f"--advertise={shard.advertise or shard.bind}",
             ]
-        if shelf:
-            argv.append(f"--dir={path_of(self.run, shelf)}")
+        if store:
+            argv.append(f"--dir={path_of(self.run, store)}")
         if not self._plan.is_private:
-            argv.append(f"--key={await seat.site.keep_secret(f'key of {name}', self._keys.to_text())}")
+            argv.append(f"--key={await shard.remote.write_secret(f'key of {name}', self._keys.to_text())}")
         order = messages.Start(name, [messages.PYTHON, *map(os.fsencode, argv)], self._plan.environment)
         try:
-            return await seat.site.link.ask(order, messages.Death)
+            return await shard.remote.pipe.ask(order, messages.Death)
         finally:
             self._serving.discard(name)
 
@@ -210,25 +214,25 @@ class Launcher:
         self._changed.set()
 
     async def _start_worker(
-        self, site: Remote, rank: int, local_rank: int, world_size: int
+        self, remote: Remote, rank: int, local_rank: int, world_size: int
     ) -> messages.Death:
         variables = {
-            "SYNCLINE_BROKER": f"{site.link.hello.scratch}/invite",
+            "SYNCLINE_BROKER": f"{remote.pipe.hello.scratch}/invite",
             # A new id tells the broker to count its workers afresh, which latecomers must not do.
             "SYNCLINE_RUN": "" if self._survey.taken_ranks else self._id,
             "SYNCLINE_RANK": rank,
             "SYNCLINE_LOCAL_RANK": local_rank,
             "SYNCLINE_WORLD_SIZE": world_size,
         }
-        await site.keep_secret("invite", self._invite(site))
+        await remote.write_secret("invite", self._invite(remote))
         own = {name: os.fsencode(str(value)) for name, value in variables.items()}
         order = messages.Start(
-            worker_name(rank), site.argv, self._plan.environment | own, site.host.slots or 1
+            worker_name(rank), remote.argv, self._plan.environment | own, remote.host.slots or 1
         )
-        return await site.link.ask(order, messages.Death)
+        return await remote.pipe.ask(order, messages.Death)
 
     async def _keep(
-        self, process: Process, site: Remote, start: Callable[[], Awaitable[messages.Death]]
+        self, process: Process, remote: Remote, start: Callable[[], Awaitable[messages.Death]]
     ) -> None:
         supervision = self._supervision
         again = True
@@ -237,8 +241,8 @@ class Launcher:
                 lambda: (
                     supervision.is_stopping
                     or (
-                        site in self._ready
-                        and site.link.is_open
+                        remote in self._ready
+                        and remote.pipe.is_open
                         and (not process.is_worker or self._all_serve())
                     )
                 )
@@ -257,30 +261,30 @@ class Launcher:
                     self._say(f"{describe(process, death)}. Restarting it.")
             self._changed.set()
 
-    async def _keep_site(self, site: Remote) -> None:
+    async def _keep_remote(self, remote: Remote) -> None:
         while True:
-            await site.link.lost()
-            self._ready.discard(site)
-            cause = await site.disconnect()
-            if site.is_local:
+            await remote.pipe.lost()
+            self._ready.discard(remote)
+            cause = await remote.disconnect()
+            if remote.is_local:
                 raise Error(f"The launcher's agent on this machine died. {cause}".strip())
-            stalls = any(seat.site is site for seat in self._survey.seats)
+            stalls = any(shard.remote is remote for shard in self._survey.shards)
             effect = "It has a shard, so the run waits for it" if stalls else "The others go on"
-            self._say(f"Lost {site.name}{f' ({cause})' if cause else ''}. {effect}. Trying to get it back.")
+            self._say(f"Lost {remote.name}{f' ({cause})' if cause else ''}. {effect}. Trying to get it back.")
             attempts = 0
-            while site not in self._ready:
+            while remote not in self._ready:
                 await asyncio.sleep(RECONNECT_SECONDS[min(attempts, len(RECONNECT_SECONDS) - 1)])
                 attempts += 1
                 try:
-                    await site.connect()
-                    await site.enter(self._record.id, self._survey.files)
-                    self._ready.add(site)
+                    await remote.connect()
+                    await remote.enter(self._record.id, self._survey.files)
+                    self._ready.add(remote)
                 except Error as error:
-                    await site.disconnect()
+                    await remote.disconnect()
                     if str(error) != cause:
                         cause = str(error)
-                        self._say(f"{site.name} is not back yet: {cause}")
-            self._say(f"{site.name} is back.")
+                        self._say(f"{remote.name} is not back yet: {cause}")
+            self._say(f"{remote.name} is back.")
             self._changed.set()
 
     async def _finish_brokers(self) -> None:
@@ -305,21 +309,21 @@ class Launcher:
                 # A signal would kill a process that is already on its way out.
                 await asyncio.wait([task for _, task in self._brokers.values()], timeout=30)
         waiting = []
-        for name, (site, task) in self._brokers.items():
+        for name, (remote, task) in self._brokers.items():
             with suppress(HostLostError):
                 if not self._supervision.is_stopping and not task.done():
-                    await site.link.tell(messages.Terminate(name))
-                if site.link.is_open:
+                    await remote.pipe.tell(messages.Terminate(name))
+                if remote.pipe.is_open:
                     waiting.append(task)
         if waiting:
             await asyncio.wait(waiting, timeout=CHECKPOINT_SECONDS)
 
     def _all_serve(self) -> bool:
-        return len(self._serving) == len(self._survey.seats)
+        return len(self._serving) == len(self._survey.shards)
 
     def _ending(self) -> Ending | None:
-        if self._accident:
-            raise self._accident
+        if self._task_error:
+            raise self._task_error
         return self._supervision.ending(time.monotonic())
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -332,7 +336,7 @@ class Launcher:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def note(task: asyncio.Task[None]) -> None:
             if not task.cancelled():
-                self._accident = self._accident or task.exception()
+                self._task_error = self._task_error or task.exception()
             self._changed.set()
 
         task = asyncio.create_task(work)

@@ -21,73 +21,75 @@ from ..hosts.remote import Remote, disconnect
 from .directory import Record, RunDirectory, StorePath
 
 
-def disk_of(site: Remote) -> str | None:
-    """Names the file system that a shard on this site would use; None for the run directory's."""
-    return site.name if site.over_ssh else None
+def disk_of(remote: Remote) -> str | None:
+    """Names the file system that a shard on this remote would use; None for the run directory's."""
+    return remote.name if remote.over_ssh else None
 
 
-def path_of(run: RunDirectory, shelf: StorePath) -> Path:
-    return Path(shelf.path) if shelf.host else run.path / shelf.path
+def path_of(run: RunDirectory, store: StorePath) -> Path:
+    return Path(store.path) if store.host else run.path / store.path
 
 
-async def shelve(
-    run: RunDirectory, record: Record, sites: list[Remote], say: Callable[[str], None]
+async def prepare_stores(
+    run: RunDirectory, record: Record, remotes: list[Remote], say: Callable[[str], None]
 ) -> list[StorePath]:
-    """A directory for a shard on each site, holding the run's states if it has any."""
-    if [shelf.host.name if shelf.host else None for shelf in record.shards] == list(map(disk_of, sites)):
-        for site, shelf in zip(sites, record.shards, strict=True):
-            if not await site.link.ask(messages.Exists(os.fsencode(path_of(run, shelf))), bool):
-                if not (run.fetched / Path(shelf.path).name).is_dir():
+    """A directory for a shard on each remote, holding the run's states if it has any."""
+    if [store.host.name if store.host else None for store in record.shards] == list(map(disk_of, remotes)):
+        for remote, store in zip(remotes, record.shards, strict=True):
+            if not await remote.pipe.ask(messages.Exists(os.fsencode(path_of(run, store))), bool):
+                if not (run.fetched / Path(store.path).name).is_dir():
                     raise StorageError(
-                        f"Cannot resume: {path_of(run, shelf)} is missing on {site.name}. "
+                        f"Cannot resume: {path_of(run, store)} is missing on {remote.name}. "
                         "Restore it, or start fresh with another --dir."
                     )
                 break  # the copy that an export fetched will do
         else:
             return record.shards
     generation = secrets.token_hex(3)
-    shelves = [_new_shelf(record, site, f"shard-{index}-{generation}") for index, site in enumerate(sites)]
+    stores = [
+        _new_store(record, remote, f"shard-{index}-{generation}") for index, remote in enumerate(remotes)
+    ]
     if record.shards:
-        say(f"Moving the states from {len(record.shards)} to {len(sites)} shards.")
-        await _move(run, record, sites, shelves)
-    return shelves
+        say(f"Moving the states from {len(record.shards)} to {len(remotes)} shards.")
+        await _move(run, record, remotes, stores)
+    return stores
 
 
-def _new_shelf(record: Record, site: Remote, name: str) -> StorePath:
-    if not site.over_ssh:
+def _new_store(record: Record, remote: Remote, name: str) -> StorePath:
+    if not remote.over_ssh:
         return StorePath(None, name)
-    return StorePath(site.host, f"{os.fsdecode(site.directory)}/.syncline/shards-{record.id}/{name}")
+    return StorePath(remote.host, f"{os.fsdecode(remote.directory)}/.syncline/shards-{record.id}/{name}")
 
 
-async def _move(run: RunDirectory, record: Record, sites: list[Remote], shelves: list[StorePath]) -> None:
+async def _move(run: RunDirectory, record: Record, remotes: list[Remote], stores: list[StorePath]) -> None:
     from ...nodes.broker.archive import reshard
 
     old = record.shards
-    _sweep(run, keep=old)
-    built = [run.path / Path(shelf.path).name for shelf in shelves]
+    _remove_other_stores(run, keep=old)
+    built = [run.path / Path(store.path).name for store in stores]
     await asyncio.to_thread(reshard, await gather(run, record, record.ssh_config), built)
     flush_directory(run.path)
     await asyncio.gather(
         *(
-            site.upload(path, all_files(path), os.fsencode(shelf.path), durable=True)
-            for site, shelf, path in zip(sites, shelves, built, strict=True)
-            if shelf.host
+            remote.upload(path, all_files(path), os.fsencode(store.path), durable=True)
+            for remote, store, path in zip(remotes, stores, built, strict=True)
+            if store.host
         )
     )
-    record.shards = shelves
+    record.shards = stores
     run.write(record)
-    _sweep(run, keep=shelves)
+    _remove_other_stores(run, keep=stores)
 
-    async def remove(shelf: StorePath) -> None:
+    async def remove(store: StorePath) -> None:
         with suppress(Error):  # a host that has gone keeps its leftovers
-            async with _visit(shelf, record.ssh_config) as site:
-                await site.link.tell(messages.Remove(os.fsencode(shelf.path)))
+            async with _connected_to(store, record.ssh_config) as remote:
+                await remote.pipe.tell(messages.Remove(os.fsencode(store.path)))
 
-    await asyncio.gather(*(remove(shelf) for shelf in old if shelf.host))
+    await asyncio.gather(*(remove(store) for store in old if store.host))
 
 
-def _sweep(run: RunDirectory, keep: Iterable[StorePath]) -> None:
-    kept = {path_of(run, shelf) for shelf in keep}
+def _remove_other_stores(run: RunDirectory, keep: Iterable[StorePath]) -> None:
+    kept = {path_of(run, store) for store in keep}
     for path in set(run.path.glob("shard-*")) - kept:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -95,21 +97,21 @@ def _sweep(run: RunDirectory, keep: Iterable[StorePath]) -> None:
 async def gather(run: RunDirectory, record: Record, ssh_config: str | None) -> list[Path]:
     """The shards' directories on this machine."""
 
-    async def fetch(shelf: StorePath) -> Path:
-        if not shelf.host:
-            return path_of(run, shelf)
-        copy = run.fetched / Path(shelf.path).name
+    async def fetch(store: StorePath) -> Path:
+        if not store.host:
+            return path_of(run, store)
+        copy = run.fetched / Path(store.path).name
         if not copy.is_dir():
             partial = copy.with_suffix(".part")
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                async with _visit(shelf, ssh_config) as site:
-                    order = messages.Get(os.fsencode(shelf.path))
-                    while pieces := await site.link.ask(order, list[messages.FilePiece]):
+                async with _connected_to(store, ssh_config) as remote:
+                    order = messages.Get(os.fsencode(store.path))
+                    while pieces := await remote.pipe.ask(order, list[messages.FilePiece]):
                         with explained("write", partial):
                             write_pieces(partial, pieces, durable=True)
             except Error as error:
-                raise StorageError(f"Cannot fetch {shelf.path} from {shelf.host.name}: {error}") from None
+                raise StorageError(f"Cannot fetch {store.path} from {store.host.name}: {error}") from None
             partial.rename(copy)
         return copy
 
@@ -117,14 +119,14 @@ async def gather(run: RunDirectory, record: Record, ssh_config: str | None) -> l
 
 
 @asynccontextmanager
-async def _visit(shelf: StorePath, ssh_config: str | None) -> AsyncIterator[Remote]:
-    assert shelf.host
-    site = Remote(Plan(hosts=[shelf.host], ssh_config=ssh_config), shelf.host)
+async def _connected_to(store: StorePath, ssh_config: str | None) -> AsyncIterator[Remote]:
+    assert store.host
+    remote = Remote(Plan(hosts=[store.host], ssh_config=ssh_config), store.host)
     try:
-        await site.connect()
-        yield site
+        await remote.connect()
+        yield remote
     finally:
-        await disconnect([site])
+        await disconnect([remote])
 
 
 def store_directories(directory: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from ...protocol.errors import UnreachableError
 from ..agent.messages import Death
 
-# An error this soon after a restart for an error is the script's, not the weather's.
+# An error this soon after a restart for an error is the script's own, and no passing fault.
 QUICK_SECONDS = 60.0
 HOST_PATIENCE_SECONDS = 600.0
 STOP_PATIENCE_SECONDS = 60.0

@@ -184,8 +184,8 @@ def test_a_run_resumes_only_when_given_its_directory_and_with_any_number_of_shar
         assert len(list((tmp_path / directory).glob("shard-*"))) == shards
     assert exported("--dir", directory) == 8
 
-    (shelf,) = (tmp_path / directory).glob("shard-*")
-    shelf.rename(tmp_path / "moved")
+    (store,) = (tmp_path / directory).glob("shard-*")
+    store.rename(tmp_path / "moved")
     result = cli("run", "--dir", directory, "count.py", 9, SHARDED)
     assert (result.returncode, result.stdout, "Cannot resume" in result.stderr) == (1, "", True)
 
