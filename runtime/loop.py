@@ -17,8 +17,8 @@ import zmq
 from ..protocol.frames import Frame
 from .host import Hangup, Wire
 from .net.addresses import split_address
+from .net.dialling import Dealer, Subscriber
 from .net.keys import Credentials
-from .net.sockets import Dealer, Subscriber
 from .pool import Pool
 from .resources import ProcessResources
 from .stopwatch import Stopwatch

@@ -1,6 +1,7 @@
 """The dialling end of a connection, which comes back by itself."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Protocol
 
 from ...protocol.errors import AuthenticationError, Error, ProtocolError, error_named
@@ -20,7 +21,21 @@ class LinkOwner(Protocol):
     def link_message(self, link: "Link", message: Message) -> None: ...
 
 
+class LinkState(Enum):
+    GREETING = auto()  # a wire is dialled, and carries only Hello and pings until the Welcome
+    UP = auto()  # the wire carries the owner's messages
+    RESTING = auto()  # no wire; the next dial is planned
+    CLOSED = auto()  # no wire, for good: the owner closed it, or dialling again cannot help
+
+
 class Link:
+    """Dials one address until it is closed, each time with a new wire and a new channel.
+
+    It has both while GREETING or UP, and neither otherwise. Messages reach the owner only between a `link_up`
+    and the next `link_down`, in order and with none missing. `welcome`, `hangup` and `down_since` outlive
+    the wire that they describe.
+    """
+
     def __init__(
         self, host: Host, owner: LinkOwner, address: str, hello: Callable[[], Hello], traffic: Traffic
     ) -> None:
@@ -29,15 +44,19 @@ class Link:
         self._hello = hello
         self._traffic = traffic
         self.address = address
-        self.up = False
+        self._state = LinkState.RESTING
         self.welcome: Welcome | None = None
         self.down_since = host.now()
         self.hangup = Hangup.SILENT
         self._wire: Wire | None = None
         self._channel: Channel | None = None
-        self._failures = self._denials = 0
-        self._closed = False
+        self._failures = 0  # since it was last up
+        self._denials = 0  # in a row
         self._dial()
+
+    @property
+    def up(self) -> bool:
+        return self._state is LinkState.UP
 
     @property
     def delivered(self) -> bool:
@@ -58,15 +77,13 @@ class Link:
 
     def close(self) -> None:
         self.send(Bye())
-        self._closed = True
-        self._hang_up()
+        self._hang_up(LinkState.CLOSED)
 
     def reset(self, hangup: Hangup = Hangup.CLOSED, fatal: Error | None = None) -> None:
-        if self._wire is None:
+        if self._state in (LinkState.RESTING, LinkState.CLOSED):
             return
         if self.up:
             self.down_since = self._host.now()
-        self._hang_up()
         self.hangup = hangup
         self._denials = self._denials + 1 if hangup is Hangup.DENIED else 0
         if self._denials >= _DENIALS:
@@ -74,23 +91,26 @@ class Link:
                 f"The broker at {self.address} refused authentication: the key is wrong or missing, or it "
                 "expects none. Use the invite that `syncline invite` prints for this broker."
             )
+        self._hang_up(LinkState.RESTING if fatal is None else LinkState.CLOSED)
         if fatal is None:
             self._host.call_at(self._host.now() + min(0.02 * 2 ** min(self._failures, 5), 0.4), self._dial)
             self._failures += 1
         self._owner.link_down(self, fatal)
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, state: LinkState) -> None:
         if self._wire:
             self._wire.close()
-        self._wire = self._channel = None
-        self.up = False
+        self._wire = None
+        self._channel = None
+        self._state = state
 
     def _dial(self) -> None:
-        if self._closed:
+        if self._state is LinkState.CLOSED:
             return
         hello = self._hello()
         self._wire = self._host.dial(self.address, self._receive, self.reset)
         self._channel = Channel(self._wire.send, self._traffic, bulk=hello.link == "data")
+        self._state = LinkState.GREETING
         self._channel.send(hello)
         self._channel.ping()
 
@@ -104,8 +124,8 @@ class Link:
             self.reset(fatal=error_named(message.error, message.text) if message.error else None)
         elif not self._channel.heard(message, len(frame)):
             self.reset()
-        elif isinstance(message, Welcome) and not self.up:
-            self.up = True
+        elif isinstance(message, Welcome) and self._state is LinkState.GREETING:
+            self._state = LinkState.UP
             self.welcome = message
             self._failures = 0
             self._denials = 0
