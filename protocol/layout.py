@@ -15,7 +15,7 @@ from .scratch import Array as Array
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 CHUNK_ELEMENTS = 131_072  # 1 MiB of float64, and a whole number of every codec's blocks
-SHARE_BYTES = 256 * 1024  # a smaller share costs more in messages than it saves in bytes
+SPAN_BYTES = 256 * 1024  # a smaller span costs more in messages than it saves in bytes
 MAX_MAGNITUDE = 1e18  # its square still fits float32, so no rule can overflow
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -74,7 +74,7 @@ class Layout:
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         self.elements = sum(tensor.size for tensor in self.tensors)
         self.float_sizes = {t.master.itemsize for t in self.tensors if t.kind is not Kind.EXACT}
-        dealt = max(1, min(shards, self.nbytes // SHARE_BYTES))
+        dealt = max(1, min(shards, self.nbytes // SPAN_BYTES))
         # For each shard that takes part: tensor index -> (start, stop). Shard 0 always takes part.
         self.spans: dict[int, dict[int, tuple[int, int]]] = {0: {}}
         before = 0

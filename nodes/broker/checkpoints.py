@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from functools import partial
 
 import msgspec
@@ -33,20 +34,29 @@ def checkpoint_of(ledger: Ledger, tail: Iterable[Logged], arrays: dict[str, Arra
     return Checkpoint(encode(CheckpointMeta(ledger, list(tail))), arrays)
 
 
+class CheckpointStage(Enum):
+    IDLE = auto()
+    SEALING = auto()  # the journal's older segments are being synced
+    COPYING = auto()
+    WRITING = auto()
+
+
 class Checkpointer:
+    """Takes one checkpoint at a time. Its ledger and all its arrays are of one point of the log."""
+
     def __init__(self, shard: Shard, tail: deque[Logged], disk: Disk) -> None:
         self._shard = shard
         self._tail = tail
         self._disk = disk
-        self._busy = False
-        self._waiting: list[Callable[[], None]] = []
+        self._stage = CheckpointStage.IDLE
+        self._waiting: list[Callable[[], None]] = []  # for the next one, since this one may be too old
         # What was replayed counts, or a broker that crashes often would never trim its journal.
         self._index = shard.restored_index
         self.journal_bytes = shard.replayed_bytes
 
     def take_if_due(self) -> None:
         shard = self._shard
-        if self._busy:
+        if self._stage is not CheckpointStage.IDLE:
             return
         due = shard.ledger.index - self._index > ENTRIES
         if not due and (self.journal_bytes > JOURNAL_BYTES or shard.merged_elements > MERGED_ELEMENTS):
@@ -58,8 +68,8 @@ class Checkpointer:
 
     def take(self, done: Callable[[], None] | None = None) -> None:
         self._waiting += [done] if done else []
-        if not self._busy:
-            self._busy = True
+        if self._stage is CheckpointStage.IDLE:
+            self._stage = CheckpointStage.SEALING
             self._disk.rotate()
             # By then every entry in the older segments has been applied.
             self._disk.sync(partial(self._copy, self._disk.segment, self._waiting))
@@ -67,6 +77,7 @@ class Checkpointer:
 
     def _copy(self, segment: int, waiting: list[Callable[[], None]]) -> None:
         shard = self._shard
+        self._stage = CheckpointStage.COPYING
         self._index = shard.ledger.index
         self.journal_bytes = 0
         shard.merged_elements = 0
@@ -86,6 +97,7 @@ class Checkpointer:
             checkpoint.arrays.update(arrays)
             outstanding -= 1
             if not outstanding:
+                self._stage = CheckpointStage.WRITING
                 self._disk.save(checkpoint, keep_from, partial(self._saved, waiting))
 
         for key, state in shard.states.items():
@@ -93,7 +105,7 @@ class Checkpointer:
         copied({})
 
     def _saved(self, waiting: list[Callable[[], None]]) -> None:
-        self._busy = False
+        self._stage = CheckpointStage.IDLE
         for done in waiting:
             done()
         if self._waiting:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import Self
 
@@ -140,8 +141,15 @@ class Broker:
             service.raise_failure()
 
 
+class _ServiceStage(Enum):
+    STARTING = auto()
+    SERVING = auto()
+    CLOSING = auto()  # nothing is read and no timer runs, but the last checkpoint is written
+    RELEASED = auto()  # sockets and files are closed
+
+
 class _Service(LoopHost):
-    """The host of one broker core, from its start to its last checkpoint."""
+    """The host of one broker core. Owns its thread, sockets and directory, and releases them exactly once."""
 
     core: BrokerCore
     address: str
@@ -156,7 +164,7 @@ class _Service(LoopHost):
         self._cleanup = ExitStack()
         self._spill = Spill()
         self._spiller = Writer(self.post, self._fail)
-        self._serving = self._released = False
+        self._stage = _ServiceStage.STARTING
 
     def start(
         self, directory: str | os.PathLike[str] | None, bind: str, announce_port: int, config: BrokerConfig
@@ -185,16 +193,16 @@ class _Service(LoopHost):
         self.core = BrokerCore(self, config, shard, tail, disk)
         self._cleanup.callback(self.core.close)
         self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)
-        self._serving = True
+        self._stage = _ServiceStage.SERVING
 
     def reply(self, route: Hashable, frame: Frame) -> None:
         started = time.perf_counter()
-        if not self._released and not self._listener.reply(route, frame):
+        if self._stage is not _ServiceStage.RELEASED and not self._listener.reply(route, frame):
             self.call_at(0, partial(self.core.lost, route))
         self.stopwatch.charge("send", time.perf_counter() - started)
 
     def announce(self, frame: Frame) -> None:
-        if not self._released:
+        if self._stage is not _ServiceStage.RELEASED:
             self._listener.announce(frame)
 
     def spill(self, record: Frame, done: Callable[[Extent], None]) -> None:
@@ -203,16 +211,17 @@ class _Service(LoopHost):
     def stopped(self, error: Error | None) -> None:
         if error:
             return self._fail(error)
-        if not self.timers_run:
-            return
-        self.timers_run = False
-        if self._serving:
+        if self._stage is _ServiceStage.STARTING:
+            self._release()
+        elif self._stage is _ServiceStage.SERVING:
+            self._stage = _ServiceStage.CLOSING
+            self.timers_run = False
             self._listener.stop_reading()
             self.core.close()
-        if self._serving and self.core.checkpointer:
-            self.core.checkpointer.take(self._release)
-        else:
-            self._loop.call_soon(self._release)
+            if self.core.checkpointer:
+                self.core.checkpointer.take(self._release)
+            else:
+                self._loop.call_soon(self._release)
 
     def _fail(self, error: Exception) -> None:
         """Nothing more is written or acknowledged: what is on disk stays the truth."""
@@ -223,8 +232,8 @@ class _Service(LoopHost):
         self._release()
 
     def _release(self) -> None:
-        if not self._released:
-            self._released = True
+        if self._stage is not _ServiceStage.RELEASED:
+            self._stage = _ServiceStage.RELEASED
             self.timers_run = False
             try:
                 self._cleanup.close()

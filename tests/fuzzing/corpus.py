@@ -24,7 +24,7 @@ def cluster(directory, shards, seed=0):
     """Its chunks are so small that a tiny state has several frames on each shard."""
     with World(directory, seed=seed, shards=shards, limits=Limits(state_bytes=1 << 16)) as world:
         world.set(layout, "CHUNK_ELEMENTS", 20)
-        world.set(layout, "SHARE_BYTES", 40)
+        world.set(layout, "SPAN_BYTES", 40)
         world.set(frames, "_CHUNKS_OF_WORK", 2)
         yield world.start_brokers()
 

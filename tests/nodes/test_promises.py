@@ -24,7 +24,7 @@ def world(tmp_path):
 def sharded(tmp_path):
     with World(tmp_path, shards=2) as world:
         world.set(layout, "CHUNK_ELEMENTS", 2)
-        world.set(layout, "SHARE_BYTES", 4)
+        world.set(layout, "SPAN_BYTES", 4)
         yield world.start_brokers()
 
 
@@ -458,7 +458,7 @@ def diloco_run(directory, shards, kills):
     """Three workers sync six times. `kills` maps a time to the shard that then loses power."""
     with World(directory, shards=shards, seed=len(kills)) as world:
         world.set(layout, "CHUNK_ELEMENTS", 128)
-        world.set(layout, "SHARE_BYTES", 4)
+        world.set(layout, "SPAN_BYTES", 4)
         world.clock.paces = dict.fromkeys(world.clock.paces, 0.02)
         team = members(world.start_brokers(), "abc", size=512, rule="diloco", codec="q4", workers=3)
         world.clock.run(1)
@@ -513,7 +513,7 @@ def test_a_shard_that_lost_its_directory_is_an_error(sharded):
     sharded.wait(Member(sharded, "a").push())
     sharded.brokers[1].kill()
     shutil.rmtree(sharded.directory / "shard1")
-    assert "a share cannot be rebuilt" in refusal_of_shard(sharded)
+    assert "a span cannot be rebuilt" in refusal_of_shard(sharded)
 
 
 @pytest.mark.parametrize("leader_restarts", [False, True])

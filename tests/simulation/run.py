@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from syncline.nodes.broker import archive, checkpoints
-from syncline.nodes.broker import core as broker_core
+from syncline.nodes.broker import admission, archive, checkpoints
 from syncline.nodes.broker.leader import state as led_state
 from syncline.protocol import frames, layout
 from syncline.protocol.codecs import CODECS
@@ -109,7 +108,7 @@ class Run:
         """Make a state of 59 numbers take the paths of a large one."""
         shrink = self.world.set
         shrink(layout, "CHUNK_ELEMENTS", random.choice([12, 20]))
-        shrink(layout, "SHARE_BYTES", random.choice([40, 40, 150]))
+        shrink(layout, "SPAN_BYTES", random.choice([40, 40, 150]))
         shrink(frames, "_CHUNKS_OF_WORK", random.choice([1, 4]))
         shrink(lane, "INLINE_ELEMENTS", random.choice([0, 20, 1000]))
         shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))
@@ -119,8 +118,8 @@ class Run:
         if random.random() < 0.25:
             shrink(channel, "FIRST_CREDIT", 300)
             shrink(channel, "WINDOW_BYTES", 1000)
-            shrink(broker_core, "WINDOW_BYTES", 1000)
-            shrink(broker_core, "_BACKLOG_BYTES", 400)
+            shrink(admission, "WINDOW_BYTES", 1000)
+            shrink(admission, "_BACKLOG_BYTES", 400)
 
     def _tap(self, pipe, frame):
         message, connection = decode(frame), pipe.connection

@@ -18,12 +18,20 @@ from ..shard.executor import Shard
 
 @dataclass
 class Follower:
+    """A further shard, as the leader knows it."""
+
     peer: Peer | None = None
     address: str | None = None
     report: Report = field(default_factory=lambda: Report({}, 0, 0))
 
 
 class Log:
+    """Owns the leader's ledger, the further shards, and the tail of entries that one of them may still lack.
+
+    Entries, orders and `then` callbacks take effect in the order of their calls, each once all earlier
+    entries are durable. So every shard, this process's too, executes one and the same sequence.
+    """
+
     def __init__(self, shard: Shard, tail: deque[Logged], disk: Disk | None, epoch: int) -> None:
         self._shard = shard
         self._tail = tail
@@ -77,7 +85,7 @@ class Log:
         if hello.store not in ledger.stores[1:] and len(ledger.stores) == ledger.shards:
             raise StorageError(
                 f"The leader already has its {ledger.shards} shard(s), and this is none of them. "
-                "Start each shard on the directory that it last used: a share cannot be rebuilt."
+                "Start each shard on the directory that it last used: a span cannot be rebuilt."
             )
         missing = [logged for logged in self._tail if logged.index > hello.index]
         epochs = {0: 0, shipped.index: shipped.epoch} | {logged.index: logged.epoch for logged in self._tail}

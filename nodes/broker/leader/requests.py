@@ -9,24 +9,21 @@ import numpy as np
 from msgspec import structs
 
 from ....protocol import messages as m
-from ....protocol.errors import Error, LimitError, ProtocolError, UsageError
-from ....protocol.layout import Layout, require_same
+from ....protocol.errors import Error, ProtocolError
+from ....protocol.layout import Layout
 from ....protocol.rows import INDEX
 from ....protocol.status import Status
-from ....runtime import options
 from ....runtime.host import Host
 from ....runtime.limits import Limits, enforce
+from ..ledger import StateRecord
 from ..peer import Peer
-from ..shard.merge import Span
+from .announcer import Announcer
+from .catalog import Catalog
 from .log import Follower, Log
+from .shutdown import Duty, Shutdown
 from .state import LedState, Sender
 
 logger = logging.getLogger("syncline")
-
-STOP_SECONDS = 120.0  # how long workers get to flush after a stop
-_LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final version
-_LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
-_ANNOUNCE_SECONDS = 0.02
 
 
 @dataclass
@@ -37,6 +34,12 @@ class Caller:
 
 
 class Leader:
+    """Owns the connected clients and what each has open, and hands their requests to the state concerned.
+
+    Every answer goes through `Log.then`, so nobody hears of anything that a crash could undo. A request may
+    come again on a new connection, and then has no further effect.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -51,25 +54,20 @@ class Leader:
         self.log = log
         self._greeting = greeting
         self._limits = limits
-        self._announce = announce
         self._status = status
-        self._stopped = stopped
         self.clients: dict[int, Caller] = {}
-        self.states: dict[str, LedState] = {}
-        self._by_key: dict[int, LedState] = {}
         self._parked: dict[str, list[tuple[Caller, m.Open]]] = {}  # opens of states that do not exist yet
-        self._unannounced: set[int] = set()
-        self._announcing = False
-        self.stop_deadline: float | None = None
-        for key in log.ledger.states:
-            self._lead(key)
+        self._announcer = Announcer(host, log, announce, self._announced)
+        self.shutdown = Shutdown(host, log, stopped)
+        self._catalog = Catalog(host, log, limits, self._lead)
+
+    @property
+    def states(self) -> dict[str, LedState]:
+        return self._catalog.by_name
 
     def _lead(self, key: int) -> LedState:
-        state = LedState(key, self.log, self._host, self._greeting.liveness, self._changed)
-        if unborn := self.states.get(state.record.name):
-            del self._by_key[unborn.key]
-        self.states[state.record.name] = self._by_key[key] = state
-        state.stopping = self.stop_deadline is not None
+        state = LedState(key, self.log, self._host, self._greeting.liveness, self._announcer.changed)
+        state.stopping = self.shutdown.begun
         return state
 
     def _reply(self, peer: Peer, message: m.Message) -> None:
@@ -82,7 +80,7 @@ class Leader:
             self._greeting,
             cluster=self.log.ledger.cluster,
             shards=["", *(follower.address for follower in self.log.followers.values())],
-            stopping=self.stop_deadline is not None,
+            stopping=self.shutdown.begun,
         )
         for peer in peers:
             self._reply(peer, welcome)
@@ -118,7 +116,7 @@ class Leader:
     def remove_shard(self, peer: Peer) -> None:
         index, follower = self._follower(peer)
         follower.peer = None
-        if self.stop_deadline is None or self._host.now() < self.stop_deadline:  # or it was told to go
+        if self.shutdown.duty is not Duty.OVER:
             logger.warning("Lost shard %d at %s. Its states wait until it is back.", index, follower.address)
 
     def from_shard(self, peer: Peer, message: m.Message) -> None:
@@ -130,7 +128,7 @@ class Leader:
             self.log.trim()
 
     def staged(self, shard: int, staged: m.Staged) -> None:
-        if state := self._by_key.get(staged.state):
+        if state := self._catalog.by_key.get(staged.state):
             state.staged(shard, staged)
 
     # Requests
@@ -151,7 +149,7 @@ class Leader:
         elif isinstance(message, m.Resume):
             self._resume(client, message)
         elif isinstance(message, m.Look):
-            self._reply(peer, self._look(message))
+            self._reply(peer, self._catalog.look(message))
         elif isinstance(message, m.AskStatus):
             self._reply(peer, m.StatusReply(message.request, self._status()))
         elif isinstance(message, m.Stop):
@@ -194,7 +192,7 @@ class Leader:
 
     def _open(self, client: Caller, request: m.Open) -> None:
         try:
-            state = self._find_or_create(client, request)
+            state = self._catalog.find_or_create(request, repeated=request.sender in client.senders)
             if state is None:
                 return self._parked.setdefault(request.name, []).append((client, request))
             self._attach(client, state, request.sender, request.role)
@@ -206,47 +204,9 @@ class Leader:
             m.Opened(request.request, state.key, record.definition, record.version, record.weight),
         )
 
-    def _find_or_create(self, client: Caller, request: m.Open) -> LedState | None:
-        """None while the state is still to be made by somebody else."""
-        name = request.name
-        ours = request.definition
-        enforce(self._limits, "name_length", "The length of the state's name", len(name))
-        state = self.states.get(name)
-        if state and (state.record.version != m.NO_VERSION or request.sender in client.senders):
-            theirs = state.record.definition
-            if ours:
-                require_same(name, {t.name: t for t in theirs.tensors}, {t.name: t for t in ours.tensors})
-                if ours.frozen is not None and theirs.frozen is not None:
-                    require_same(name, _frozen(theirs.frozen), _frozen(ours.frozen))
-            options.require_same(name, state.settings, request.options)
-            return state
-        if not request.wait:
-            known = ", ".join(repr(name) for name in list(self.states)[:8]) or "none"
-            raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
-        if ours is None or request.role == "observer" or (state and state.has_creator):
-            return None
-        if len(self.log.ledger.stores) < self.log.ledger.shards:
-            raise ProtocolError("A state was opened before every shard had joined.")
-        settings = options.resolve(ours.options, request.options)
-        self._check_size(ours, new=state is None)
-        try:
-            # Once the state is in the log, every restart would fail the same way.
-            Span(0, Layout(ours.tensors, self.log.ledger.shards), 0, settings, self._host)
-        except MemoryError:
-            raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
-        key = self._host.random_id()
-        self.log.append(m.Create(key, name, structs.replace(ours, options=options.frozen(settings))))
-        return self._lead(key)
-
-    def _check_size(self, definition: m.Definition, new: bool) -> None:
-        limits = self._limits
-        names = [spec.name for spec in definition.tensors]
-        enforce(limits, "states", "The number of states", len(self.states) + new)
-        enforce(limits, "tensors", "The number of tensors", len(names))
-        enforce(limits, "name_length", "The length of a tensor's name", max(map(len, names), default=0))
-        if len(set(names)) != len(names) or not set(definition.aliases.values()) <= set(names):
-            raise ProtocolError("A state's tensors must have distinct names, and aliases must point at them.")
-        enforce(limits, "state_bytes", "The state's size in bytes", Layout.bytes_of(definition.tensors))
+    def _announced(self, record: StateRecord) -> None:
+        if record.version != m.NO_VERSION:
+            self._unpark(record.name)
 
     def _unpark(self, name: str) -> None:
         for client, request in self._parked.pop(name, []):
@@ -254,7 +214,7 @@ class Leader:
                 self._open(client, request)
 
     def _resume(self, client: Caller, resume: m.Resume) -> None:
-        state = self._by_key.get(resume.state)
+        state = self._catalog.by_key.get(resume.state)
         if state is None or (state.record.version == m.NO_VERSION and state.has_creator):
             problem = "The broker no longer has this state"
         elif state.record.version < resume.version:
@@ -265,38 +225,7 @@ class Leader:
             return self._attach(client, state, resume.sender, resume.role)
         self._reply(client.peer, m.Lost(resume.sender, problem))
 
-    def _look(self, look: m.Look) -> m.Versions:
-        names = [name for name in self.states if name.startswith(look.name)] if look.prefix else [look.name]
-        found = [self.states[name] for name in names if name in self.states]
-        ended = not look.prefix and any(state.ended for state in found)
-        return m.Versions(look.request, {state.record.name: state.record.version for state in found}, ended)
-
     # Time
-
-    def _changed(self, key: int) -> None:
-        self._unannounced.add(key)
-        if not self._announcing:
-            self._announcing = True
-            self._host.call_at(self._host.now(), self._announce_changes)
-
-    def _announce_changes(self) -> None:
-        keys = self._unannounced
-        self._unannounced = set()
-        self._announcing = bool(keys)
-        if keys:
-            self._host.call_at(self._host.now() + _ANNOUNCE_SECONDS, self._announce_changes)
-        for key in sorted(keys & self._by_key.keys()):
-            record = self._by_key[key].record
-            self.log.then(partial(self._announce, m.Announce(key, record.version, len(record.members))))
-            if record.version != m.NO_VERSION:
-                self._unpark(record.name)
-
-    def _begin_stop(self) -> None:
-        if self.stop_deadline is None:
-            self.stop_deadline = self._host.now() + STOP_SECONDS
-            self._welcome(*(client.peer for client in self.clients.values()))
-            for state in self.states.values():
-                state.stopping = True
 
     def beat(self) -> None:
         for state in self.states.values():
@@ -308,21 +237,17 @@ class Leader:
         }
         self._stop_if_due()
 
+    def _begin_stop(self) -> None:
+        if not self.shutdown.begun:
+            self.shutdown.begin()
+            self._welcome(*(client.peer for client in self.clients.values()))
+            for state in self.states.values():
+                state.stopping = True
+
     def _stop_if_due(self) -> None:
-        if self.stop_deadline is not None:
-            now = self._host.now()
-            roles = {sender.role for client in self.clients.values() for sender in client.senders.values()}
-            if "worker" not in roles:
-                self.stop_deadline = min(self.stop_deadline, now + _LAST_PULL_SECONDS * bool(roles))
-            if now >= self.stop_deadline:
-                self.log.order(m.Order(stop=True))
-                self.log.then(
-                    lambda: self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped)
-                )
-
-
-def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:
-    return {name: f"a frozen tensor with fingerprint {text}" for name, text in fingerprints.items()}
+        if self.shutdown.begun:
+            senders = (sender for client in self.clients.values() for sender in client.senders.values())
+            self.shutdown.advance({sender.role for sender in senders})
 
 
 def _check_fetch(layout: Layout, fetch: m.Fetch | None) -> None:

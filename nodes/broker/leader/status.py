@@ -13,7 +13,7 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
     return Status(
         uptime=uptime,
         durable=durable,
-        stopping=leader.stop_deadline is not None,
+        stopping=leader.shutdown.begun,
         timers=own.timers,
         shards=[
             ShardStatus(index, place, up, report.timers, report.bytes_sent, report.bytes_received)
@@ -54,8 +54,8 @@ def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
     schedule = sender.state.schedule
     member = schedule.members.get(sender.id)
     activity = "waiting" if sender.id in schedule.held else "working"
-    (first, before) = sender.recent[0]
-    (last, after) = sender.recent[-1]
+    first, before = sender.recent[0]
+    last, after = sender.recent[-1]
     # The rate falls off once a worker is quiet for longer than it took over its recent pushes.
     seconds = max(last - first, now - last)
     return WorkerStatus(

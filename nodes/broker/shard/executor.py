@@ -21,7 +21,12 @@ Keep = Callable[[Frame, Callable[[Extent], None]], None]
 
 
 class Shard:
-    """Until `start`, it works inline and writes nothing: that is how a journal is replayed."""
+    """Owns this process's span of every state, and the deltas that are staged for them.
+
+    It decides nothing: its arrays are a function of the entries that it has executed. A delta that it has
+    announced as staged stays until an entry settles it. Until `start`, it works inline and writes nothing:
+    that is how a journal is replayed.
+    """
 
     def __init__(self, store: str, resources: Resources, ledger: Ledger | None = None) -> None:
         self.store = store
@@ -30,10 +35,13 @@ class Shard:
         self.states: dict[int, ServedState] = {}
         self.peers: dict[int, Peer] = {}  # data links, by client
         self.merged_elements = 0
-        self.restored_index, self.replayed_bytes = self.ledger.index, 0  # for the first checkpoint's timing
+        # These two time the first checkpoint.
+        self.restored_index = self.ledger.index
+        self.replayed_bytes = 0
         self.unwritten_bytes = 0
         self._stagings: dict[_Key, Staging] = {}
-        self._staged_bytes = self._resident_bytes = 0
+        self._staged_bytes = 0
+        self._resident_bytes = 0
         self._host: Host | None = None
         self._disk: Disk | None = None
         self._limits = Limits()

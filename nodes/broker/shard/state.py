@@ -24,7 +24,7 @@ _StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that
 
 @dataclass
 class _Frames:
-    """A patch, or the lossless share. Encoded once, whoever asks."""
+    """A patch, or the lossless span. Encoded once, whoever asks."""
 
     version: int
     size: int
@@ -32,6 +32,11 @@ class _Frames:
 
 
 class ServedState:
+    """Owns a span, the lane that orders all work on it, and the frames that readers are sent.
+
+    Merges and reads enter the lane in the log's order, so a fetch gets the same version from every shard.
+    """
+
     def __init__(
         self,
         state: int,
@@ -49,7 +54,7 @@ class ServedState:
         self.takes_part = shard in layout.spans
         self.span = Span(state, layout, shard, self.settings, resources)
         self.lane = Lane(host)
-        self._patches: deque[_Frames] = deque()  # the newest versions', together no larger than the share
+        self._patches: deque[_Frames] = deque()  # the newest versions', together no larger than the span
         self._patch_bytes = 0
         self._whole: _Frames | None = None
         self._steps = 0

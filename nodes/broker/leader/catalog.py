@@ -1,0 +1,101 @@
+"""The leader's states: finding one, creating one, and whether it is what a worker expects."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from ....protocol import messages as m
+from ....protocol.errors import LimitError, ProtocolError, UsageError
+from ....protocol.layout import Layout, require_same
+from ....runtime import options
+from ....runtime.host import Host
+from ....runtime.limits import Limits, enforce
+from ..shard.merge import Span
+from .log import Log
+from .state import LedState
+
+
+class Catalog:
+    """Owns one `LedState` for each state in the leader's ledger.
+
+    A state is *unborn* until its first values are committed. If its creator leaves before then, the next
+    worker with an `init` replaces it.
+    """
+
+    def __init__(self, host: Host, log: Log, limits: Limits, lead: Callable[[int], LedState]) -> None:
+        self._host = host
+        self._log = log
+        self._limits = limits
+        self._lead = lead
+        self.by_name: dict[str, LedState] = {}
+        self.by_key: dict[int, LedState] = {}
+        for key in log.ledger.states:
+            self._add(key)
+
+    def _add(self, key: int) -> LedState:
+        state = self._lead(key)
+        if unborn := self.by_name.get(state.record.name):
+            del self.by_key[unborn.key]
+        self.by_name[state.record.name] = state
+        self.by_key[key] = state
+        return state
+
+    def find_or_create(self, request: m.Open, repeated: bool) -> LedState | None:
+        """None while the state is still to be made by somebody else. `repeated` if this open was served."""
+        name = request.name
+        enforce(self._limits, "name_length", "The length of the state's name", len(name))
+        state = self.by_name.get(name)
+        if state and (state.record.version != m.NO_VERSION or repeated):
+            _require_expected(state, request)
+            return state
+        if not request.wait:
+            known = ", ".join(repr(name) for name in list(self.by_name)[:8]) or "none"
+            raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
+        if request.definition is None or request.role == "observer" or (state and state.has_creator):
+            return None
+        return self._create(name, request.definition, request.options)
+
+    def _create(self, name: str, definition: m.Definition, wanted: m.Options) -> LedState:
+        ledger = self._log.ledger
+        if len(ledger.stores) < ledger.shards:
+            raise ProtocolError("A state was opened before every shard had joined.")
+        settings = options.resolve(definition.options, wanted)
+        self._check_size(definition, new=name not in self.by_name)
+        try:
+            # Once the state is in the log, every restart would fail the same way.
+            Span(0, Layout(definition.tensors, ledger.shards), 0, settings, self._host)
+        except MemoryError:
+            raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
+        key = self._host.random_id()
+        self._log.append(m.Create(key, name, structs.replace(definition, options=options.frozen(settings))))
+        return self._add(key)
+
+    def _check_size(self, definition: m.Definition, new: bool) -> None:
+        limits = self._limits
+        names = [spec.name for spec in definition.tensors]
+        enforce(limits, "states", "The number of states", len(self.by_name) + new)
+        enforce(limits, "tensors", "The number of tensors", len(names))
+        enforce(limits, "name_length", "The length of a tensor's name", max(map(len, names), default=0))
+        if len(set(names)) != len(names) or not set(definition.aliases.values()) <= set(names):
+            raise ProtocolError("A state's tensors must have distinct names, and aliases must point at them.")
+        enforce(limits, "state_bytes", "The state's size in bytes", Layout.bytes_of(definition.tensors))
+
+    def look(self, look: m.Look) -> m.Versions:
+        names = [name for name in self.by_name if name.startswith(look.name)] if look.prefix else [look.name]
+        found = [self.by_name[name] for name in names if name in self.by_name]
+        ended = not look.prefix and any(state.ended for state in found)
+        return m.Versions(look.request, {state.record.name: state.record.version for state in found}, ended)
+
+
+def _require_expected(state: LedState, request: m.Open) -> None:
+    name = request.name
+    theirs = state.record.definition
+    if ours := request.definition:
+        require_same(name, {t.name: t for t in theirs.tensors}, {t.name: t for t in ours.tensors})
+        if ours.frozen is not None and theirs.frozen is not None:
+            require_same(name, _frozen(theirs.frozen), _frozen(ours.frozen))
+    options.require_same(name, state.settings, request.options)
+
+
+def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:
+    return {name: f"a frozen tensor with fingerprint {text}" for name, text in fingerprints.items()}
