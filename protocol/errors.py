@@ -1,8 +1,13 @@
 """Every error a user can meet, split by what to do about it."""
 
+from .text import printable
+
 
 class Error(Exception):
-    """The base of all syncline errors."""
+    """The base of all syncline errors. Each argument is one line, whatever the names in it hold."""
+
+    def __str__(self) -> str:
+        return "\n  ".join(printable(str(line)) for line in self.args)
 
 
 class UsageError(Error, ValueError):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.errors import Error
-from ..terminal import LogFormatter, complain
+from ..terminal import complain
 from . import broker, demo, export, invite, run, status, stop
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -46,7 +46,7 @@ def _configure(
 ) -> None:
     """Train one model on many machines over ordinary networks."""
     handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("syncline")
     logger.addHandler(handler)
     logger.setLevel(log_level.upper())

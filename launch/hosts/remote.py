@@ -100,7 +100,7 @@ def raise_problems(remotes: Iterable[Remote]) -> None:
         lines = [f"{remote.name}: {problem}" for remote, problem in problems]
         heading = [f"Found {len(lines)} problems:"] if len(lines) > 1 else []
         misuse = all(isinstance(problem, UsageError) for _, problem in problems)
-        raise (UsageError if misuse else UnreachableError)("\n  ".join(heading + lines))
+        raise (UsageError if misuse else UnreachableError)(*heading, *lines)
 
 
 async def disconnect(remotes: Iterable[Remote]) -> None:
