@@ -148,12 +148,6 @@ def _broker_option(text: str) -> str:
 
 
 def _invite(broker: str, key: Path | None) -> str:
-    """The address and keys in one line, which means the same on every host."""
-    from ...runtime.net.keys import Keys, parse_target
+    from ...runtime.net.keys import parse_target
 
-    target = parse_target(broker)
-    if target.credentials:
-        text = Path(broker.strip()).read_text("utf-8-sig") if "://" not in broker else broker
-        return "".join(text.split())
-    key_file = key or os.environ.get("SYNCLINE_KEY")
-    return Keys.load(key_file).invite(target.address) if key_file else target.address
+    return parse_target(broker, key or os.environ.get("SYNCLINE_KEY", "").strip()).to_text()

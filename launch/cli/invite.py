@@ -27,7 +27,7 @@ def invite(
     key: KeyOption = None,
 ) -> None:
     """Print the one line that a worker needs to join: the broker's address and keys."""
-    from ...runtime.net.keys import Keys, parse_target
+    from ...runtime.net.keys import Target, load_credentials, parse_target
     from ..run.directory import RunDirectory, find_run
     from .output import check_output, replacing
 
@@ -40,11 +40,11 @@ def invite(
                 f"The run in {run} is private to this machine. Start it with --port to let others join."
             )
         key = RunDirectory(run).key
-    key_file = key or os.environ.get("SYNCLINE_KEY")
+    key_file = key or os.environ.get("SYNCLINE_KEY", "").strip()
     if not key_file:
         raise UsageError("An invite is made from the broker's key file. Give it with --key.")
-    keys = Keys.load(key_file)
-    line = keys.invite(_for_workers(address, advertise))
+    credentials = load_credentials(key_file)
+    line = Target(_for_workers(address, advertise), credentials).to_text()
     if output is None:
         print(line)
     elif output.exists() and output.samefile(key_file):
@@ -55,9 +55,10 @@ def invite(
 
 
 def _for_workers(address: str, advertise: str | None) -> str:
-    from ...runtime.net.addresses import normal_address, split_address
+    from ...runtime.net.addresses import is_ipv6, normal_address, split_address
 
     if advertise:
+        advertise = f"[{advertise}]" if is_ipv6(advertise) else advertise
         has_port = ":" in advertise.removeprefix("tcp://").rpartition("]")[2]
         address = normal_address(advertise if has_port else f"{advertise}:{address.rpartition(':')[2]}")
     remedy = "Give --advertise with the name or address by which the worker reaches the broker."

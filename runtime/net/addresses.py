@@ -15,10 +15,28 @@ def normal_address(text: str) -> str:
     match = _TCP.fullmatch(text)
     if not match or int(match[2]) > 65535:
         shown = "That" if may_hold_a_key(text) else repr(text[:200])
+        host = "[HOST]" if is_ipv6(text.removeprefix("tcp://").partition("]")[0].lstrip("[")) else "HOST"
         raise UsageError(
-            f"{shown} is not an address. Use tcp://HOST:PORT, ipc://PATH, an invite or its file."
+            f"{shown} is not an address. Use tcp://{host}:PORT, ipc://PATH, an invite or its file."
         )
     return f"tcp://{match[1]}:{int(match[2])}"
+
+
+def tcp_address(host: str, port: int | str) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def is_ipv6(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).version == 6
+    return False
+
+
+def has_name(address: str) -> bool:
+    """Whether a normal address needs a look-up."""
+    if address.startswith(("ipc://", "tcp://*:", "tcp://[")):
+        return False
+    return not re.fullmatch(r"[0-9]+(\.[0-9]+){3}", split_address(address)[0])
 
 
 def split_address(address: str) -> tuple[str, int]:
