@@ -1,23 +1,33 @@
 """Hosts as people list them for Open MPI, Horovod and DeepSpeed."""
 
-import ipaddress
+import logging
 import re
-import shlex
 import socket
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
 from ...protocol.errors import UsageError
+from ...runtime.net.addresses import is_ipv6
+from ...runtime.text_files import UNREADABLE, read_text
+from . import nodelist
+
+logger = logging.getLogger("syncline")
 
 MAX_WORKERS = 1024  # on one host
-MAX_HOSTFILE_BYTES = 1 << 20
 
 # No leading dash, so a name is never an option, and nothing that a ProxyCommand's shell would expand.
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
-_HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?:(?P<name>{_NAME})|\[(?P<ipv6>[^]%]+)\])(?::(?P<slots>.*))?")
+# A backslash, as in DOMAIN\user, comes before a letter or a digit, where it cannot undo a quote or a space.
+_USER = r"\w(?:[\w.+@-]|\\\w){0,252}"
+_QUOTED = r"""'[^']*'|"(?:\\"|[^"])*+"|\\[ '"]"""
+_ENTRY = re.compile(rf"(?:{_QUOTED}|\[[^][]*\]|[^,])+")
+_WORD = re.compile(rf"""(?:{_QUOTED}|[^\s\ufeff'"])+|['"]""")
+_MAX_SLOTS = re.compile(r"max[_-](slots|cpu|count)|(slots|cpu|count)[_-]max")
+_SSH_PORTS = (22, 222, 443, 1022)  # the usual ones that could also be slots
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -42,28 +52,18 @@ class HostEntry(Struct, frozen=True, omit_defaults=True):
 
 
 def read_hostfile(path: Path) -> list[HostEntry]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_HOSTFILE_BYTES + 1)
-        if len(data) > MAX_HOSTFILE_BYTES:
-            raise UsageError(f"{path} is over {MAX_HOSTFILE_BYTES:,} bytes. Is it a hostfile?")
-        text = data.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    lines = enumerate(text.splitlines(), 1)
+    lines = enumerate(read_text(path, f"the hostfile {path}").splitlines(), 1)
     return _parse(str(path), ((f"{path}, line {number}", line) for number, line in lines))
 
 
 def parse_hosts(text: str, flag: str = "--hosts") -> list[HostEntry]:
-    return _parse(flag, ((flag, entry) for entry in text.split(",")))
+    return _parse(flag, ((flag, entry) for line in text.splitlines() for entry in _ENTRY.findall(line)))
 
 
 def check_address(text: str) -> str:
-    if not re.fullmatch(_NAME, text):
-        raise UsageError(f"{text!r} is not a host name or an IPv4 address. Give it without tcp:// or a port.")
-    return text
+    if not re.fullmatch(_NAME, text) and not _ipv6_in(text):
+        raise UsageError(f"{text!r} is not a host name or an IP address. Give it without tcp:// or a port.")
+    return _ipv6_in(text) or text
 
 
 def deal_workers(hosts: list[HostEntry], total: int | None) -> list[HostEntry]:
@@ -85,11 +85,16 @@ def deal_workers(hosts: list[HostEntry], total: int | None) -> list[HostEntry]:
 
 def _parse(source: str, lines: Iterable[tuple[str, str]]) -> list[HostEntry]:
     hosts: dict[str, HostEntry] = {}
+    room = nodelist.MAX_NAMES
     for where, line in lines:
         try:
-            if host := _parse_line(line):
-                key = "" if host.is_here else host.name.removesuffix(host.machine) + host.machine.lower()
-                hosts[key] = _merge(hosts[key], host) if key in hosts else host
+            words = list(_words(line))
+            for entry in _ENTRY.findall(words[0]) if words else []:
+                listed = _parse_entry(entry, words[1:], room, where)
+                room -= len(listed) if len(listed) > 1 else 0
+                for host in listed:
+                    key = "" if host.is_here else host.name.removesuffix(host.machine) + host.machine.lower()
+                    hosts[key] = _merge(hosts[key], host) if key in hosts else host
         except UsageError as error:
             raise UsageError(f"{where}: {error}") from None
     if not hosts:
@@ -97,35 +102,82 @@ def _parse(source: str, lines: Iterable[tuple[str, str]]) -> list[HostEntry]:
     return list(hosts.values())
 
 
-def _parse_line(line: str) -> HostEntry | None:
-    line = re.sub(r"(^|\s)#.*", "", line).replace("\N{NO-BREAK SPACE}", " ")
-    try:
-        words = shlex.split(re.sub(r"\s*=\s*", "=", line))
-    except ValueError as error:
-        raise UsageError(f"{error}.") from None
-    if not words:
-        return None
-    match = _HOST.fullmatch(f"[{words[0]}]" if _is_ipv6(words[0]) else words[0])
-    if not match or (match["ipv6"] and not _is_ipv6(match["ipv6"])):
-        raise UsageError(f"{words[0]!r} is not a host name. Write HOST, USER@HOST or HOST:SLOTS.")
-    fields: dict[str, Any] = {} if match["slots"] is None else {"slots": _slots(match["slots"])}
-    for word in words[1:]:
-        if setting := _parse_word(word):
-            field, value = setting
-            if field in fields:
-                raise UsageError(f"{field} is given twice.")
-            fields[field] = value
-    machine = match["name"] or match["ipv6"]
-    return HostEntry(f"{match['user']}@{machine}" if match["user"] else machine, **fields)
+def _words(line: str) -> Iterator[str]:
+    """The words before a comment. A backslash stays, unless it guards a space or a quote."""
+    for match in _WORD.finditer(line):
+        word = match[0]
+        if word.startswith("#"):
+            return
+        if word in "'\"":
+            raise UsageError("No closing quotation.")
+        if UNREADABLE in word:
+            raise UsageError(f"{word!r} is not UTF-8 text. Save the file as UTF-8.")
+        yield re.sub(_QUOTED, lambda quoted: _unquoted(quoted[0]), word)
 
 
-def _parse_word(word: str) -> tuple[str, object] | None:
-    key, _, value = word.partition("=")
-    match key.lower() if value and value.isprintable() else None:
+def _unquoted(text: str) -> str:
+    if text.startswith('"'):
+        return text[1:-1].replace('\\"', '"')
+    return text[1:-1] if text.startswith("'") else text[1]
+
+
+def _parse_entry(entry: str, words: list[str], room: int, where: str) -> list[HostEntry]:
+    """The hosts of [USER@]HOST[:SLOTS], with the settings in `words`."""
+    user, at, place = entry.rpartition("@")
+    pattern, colon, slots = place.rpartition(":")
+    if _ipv6_in(place) or not colon:
+        pattern = place
+        slots = colon = ""
+    if address := _ipv6_in(pattern):
+        machines = [address]
+    else:
+        machines = [] if ":" in pattern else nodelist.expand(pattern, max(room, 1))
+    is_named = bool(address or (machines and all(re.fullmatch(_NAME, machine) for machine in machines)))
+    if not is_named or (at and not re.fullmatch(_USER, user)):
+        raise UsageError(f"{entry!r} is not a host name. Write HOST, USER@HOST or HOST:SLOTS.")
+    fields = _parse_settings([f"slots={slots}", *words] if colon else words)
+    if colon and int(slots) in _SSH_PORTS:
+        logger.warning(
+            "%s: %s gives %s slots; this is not a port. An ssh port belongs in ~/.ssh/config. "
+            "If you do mean slots, write slots=%s.",
+            *(where, entry, slots, slots),
+        )
+    return [HostEntry(user + at + machine, **fields) for machine in machines]
+
+
+def _parse_settings(words: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for setting in _joined_at_equals(words):
+        field, value = _parse_setting(setting)
+        if field in fields:
+            raise UsageError(f"{field} is given twice.")
+        fields[field] = value
+    # As in Open MPI. Beside slots, it only bounds oversubscribing, which syncline never does.
+    if (most := fields.pop("max_slots", None)) and "slots" not in fields:
+        fields["slots"] = _slots(most)
+    return fields
+
+
+def _joined_at_equals(words: list[str]) -> list[str]:
+    """Spaces may surround a setting's own equals sign, but it never takes the next setting as its value."""
+    settings: list[str] = []
+    for word in words:
+        _, equals, value = settings[-1].partition("=") if settings else ("", "=", "none yet")
+        if not value and (not re.match(r"\w+=", word) if equals else word.startswith("=")):
+            settings[-1] += word
+        else:
+            settings.append(word)
+    return settings
+
+
+def _parse_setting(setting: str) -> tuple[str, object]:
+    key, _, value = setting.partition("=")
+    is_text = value and all(unicodedata.category(character) not in ("Cc", "Cs") for character in value)
+    match key.lower() if is_text else "":
         case "slots" | "cpu" | "count":
             return "slots", _slots(value)
-        case "max_slots" | "max-slots":  # Open MPI's bound on oversubscribing, which we never do
-            return None
+        case name if _MAX_SLOTS.fullmatch(name):
+            return "max_slots", value
         case "python":
             return "python", value
         case "dir":
@@ -134,8 +186,10 @@ def _parse_word(word: str) -> tuple[str, object] | None:
             return "address", check_address(value)
         case "shard" if value.lower() in _YES_OR_NO:
             return "shard", _YES_OR_NO[value.lower()]
+        case "port":
+            raise UsageError(f"cannot read {setting!r}: an ssh port belongs in ~/.ssh/config.")
     raise UsageError(
-        f"cannot read {word!r}. A line has one host, then any of "
+        f"cannot read {setting!r}. A line has one host, then any of "
         "slots=N, python=PATH, dir=PATH, address=ADDRESS and shard=no."
     )
 
@@ -161,8 +215,7 @@ def _merge(first: HostEntry, again: HostEntry) -> HostEntry:
     return HostEntry(first.name, **fields)
 
 
-def _is_ipv6(text: str) -> bool:
-    try:
-        return ipaddress.IPv6Address(text).scope_id is None
-    except ValueError:
-        return False
+def _ipv6_in(text: str) -> str | None:
+    """With or without brackets. One with a scope, as in fe80::1%eth0, would mean nothing to other hosts."""
+    address = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return address if is_ipv6(address) and "%" not in address else None

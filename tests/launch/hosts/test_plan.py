@@ -90,7 +90,7 @@ def test_a_bad_line_gives_its_number_and_the_cause(read, line, cause):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("# nobody\n", "names no host"), ("a\n".encode("utf-16"), "Save it as UTF-8")]
+    ("content", "cause"), [("# nobody\n", "names no host"), (b"a dir=/caf\xe9", "Save the file as UTF-8")]
 )
 def test_a_file_that_is_no_hostfile_is_refused(read, content, cause):
     with pytest.raises(UsageError, match=cause):
@@ -103,7 +103,7 @@ def test_a_host_name_never_becomes_an_ssh_option(text):
         (host,) = parse_hosts(text)
     except UsageError:
         return
-    assert re.fullmatch(r"(\w[\w.-]*@)?[\w:][\w.:-]*", host.name)
+    assert re.fullmatch(r"(\w([\w.@-]|\\\w)*@)?[\w:][\w.:-]*", host.name)
     assert ssh.agent_command(host, None)[-3:-1] == ["--", host.name]
 
 
