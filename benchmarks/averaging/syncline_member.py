@@ -1,7 +1,7 @@
 """syncline's `state.sync`. Runs as `broker` or as `worker`.
 
-The broker is the class behind `syncline broker`. Holding it here lets each measurement have an empty one
-without loading the kernels again.
+The broker is the class behind `syncline broker`, with its malloc settings. Holding it here lets each
+measurement have an empty one without loading the kernels again.
 """
 
 import asyncio
@@ -13,12 +13,16 @@ from contextlib import AsyncExitStack
 from threading import Thread
 
 import syncline
+from syncline.launch.cli.heap import tune_heap
 from syncline.protocol.kernels import loader
 
 from .member import Worker, obey, release_memory
 
 
 class Shard:
+    def __init__(self):
+        tune_heap()
+
     def open(self, rank, count, shards, addresses, port, directory, key, **_):
         loader.prepare(count, wait=True)
         role = {"leader": f"tcp://{addresses[0]}:{port}"} if rank else {"shards": shards}

@@ -7,7 +7,7 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ...nodes.broker.service import Broker
-from ...runtime.memory import keep_freed_memory, share_freed_memory
+from .heap import tune_heap
 
 logger = logging.getLogger("syncline")
 
@@ -17,8 +17,7 @@ OPEN_FILES = 65_536
 
 def serve(broker: Broker, metrics: str | None) -> None:
     """Return after SIGTERM or a client's stop. SIGINT ends it as cleanly, in KeyboardInterrupt."""
-    keep_freed_memory(broker=True)
-    share_freed_memory()
+    tune_heap()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
