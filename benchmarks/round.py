@@ -3,12 +3,15 @@
     python benchmarks/round.py gloo q4 --rate 1gbit
     python benchmarks/round.py gloo raw q4 q2 --rate 100mbit --shards 4 --directories
     python benchmarks/round.py gloo raw --size 4kB --rounds 200
+    python benchmarks/round.py raw q4 --rate 1gbit --baseline ../release/.venv/bin/python
 
 A codec's name stands for syncline with that codec. Every result is checked.
 """
 
 import argparse
+import os
 import shlex
+import statistics
 
 from averaging.bench import Bench, Case, run_command
 from averaging.systems import SYSTEMS
@@ -17,6 +20,8 @@ from network import MAX_HOSTS, bits_per_second
 
 ROW = "{:<15}{:>10}{:>18}{:>8}{:>10}{:>10}{:>12}{:>12}{:>12}"
 HEADINGS = ("", "ms", "range", "× gloo", "limit ms", "on wire", "of payload", "worker RSS", "server RSS")
+BASELINE_ROW = "{:<15}{:>10}{:>13}{:>18}  {}"
+BASELINE_HEADINGS = ("", "ms", "baseline ms", "of baseline time", "in each turn")
 
 
 def parse_arguments():
@@ -36,6 +41,13 @@ def parse_arguments():
     add("--cpu", action="store_true", help="show each process's CPU time in a round")
     add("--timers", action="store_true", help="show syncline's time in each phase of a round")
     add("--wrap", default="", metavar="COMMAND", help="as in 'py-spy record -o $PWD/{name}.svg --'")
+    add(
+        "--baseline",
+        type=os.path.abspath,
+        metavar="PYTHON",
+        help="compare with the checkout of syncline that this interpreter has installed",
+    )
+    add("--turns", type=int, default=4, help="with --baseline: how often each side takes its rounds")
     options = parser.parse_args()
     try:
         options.size = parse_size(options.size)
@@ -47,8 +59,10 @@ def parse_arguments():
         parser.error(f"No system is called {min(unknown)!r}. Choose from {', '.join(SYSTEMS)}.")
     if not (2 <= options.hosts <= MAX_HOSTS and 1 <= options.shards <= options.hosts):
         parser.error(f"Use 2 to {MAX_HOSTS} hosts, and from one shard to one on each host.")
-    if options.rounds < 1 or options.warm_up < 0 or options.round_trip < 0:
-        parser.error("Use at least one round, and no negative warm-up or round trip.")
+    if min(options.rounds, options.turns) < 1 or options.warm_up < 0 or options.round_trip < 0:
+        parser.error("Use at least one round and one turn, and no negative warm-up or round trip.")
+    if options.baseline and {SYSTEMS[name].family for name in options.systems} != {"syncline"}:
+        parser.error("With --baseline, name one or more codecs, and no other system.")
     # gloo goes first, so that each later row has its ratio.
     options.systems = sorted(options.systems or ["gloo", "q4"], key=lambda name: name != "gloo")
     return options
@@ -82,6 +96,37 @@ def show_parts(title, seconds):
         print(f"    {title} ms:", ", ".join(f"{name} {show_ms(part)}" for name, part in seconds.items()))
 
 
+def compare_systems(cases, options):
+    print(ROW.format(*HEADINGS), flush=True)
+    gloo_seconds = None
+    with Bench(shlex.split(options.wrap)) as bench:
+        for case in cases:
+            result = bench.measure(case, options.rounds, options.warm_up)
+            if case.system == "gloo":
+                gloo_seconds = result.seconds
+            show(result, gloo_seconds, options)
+
+
+def compare_with_baseline(cases, options):
+    print(BASELINE_ROW.format(*BASELINE_HEADINGS), flush=True)
+    with Bench(shlex.split(options.wrap)) as ours, Bench(python=options.baseline) as baseline:
+        for case in cases:
+            turns = {ours: [], baseline: []}
+            for turn in range(options.turns):
+                for bench in (baseline, ours) if turn % 2 else (ours, baseline):
+                    turns[bench].append(bench.measure(case, options.rounds, options.warm_up))
+                    bench.clear()  # what one measurement frees would raise malloc's thresholds for the next
+            new, old = (
+                statistics.median(seconds for result in results for seconds in result.times)
+                for results in turns.values()
+            )
+            ratios = " ".join(f"{a.seconds / b.seconds:.2f}" for a, b in zip(*turns.values(), strict=True))
+            label = SYSTEMS[case.system].label
+            print(
+                BASELINE_ROW.format(label, show_ms(new), show_ms(old), f"{new / old:.3f}", ratios), flush=True
+            )
+
+
 def main():
     options = parse_arguments()
     print(
@@ -91,16 +136,11 @@ def main():
         + ", encrypted" * options.key
         + ", CUBIC" * options.cubic
     )
-    print(ROW.format(*HEADINGS), flush=True)
     setting = (options.rate, options.round_trip, options.hosts, options.size, options.cubic)
-    gloo_seconds = None
-    with Bench(shlex.split(options.wrap)) as bench:
-        for name in options.systems:
-            case = Case(name, *setting, options.shards, options.directories, options.key)
-            result = bench.measure(case, options.rounds, options.warm_up)
-            if name == "gloo":
-                gloo_seconds = result.seconds
-            show(result, gloo_seconds, options)
+    cases = [
+        Case(name, *setting, options.shards, options.directories, options.key) for name in options.systems
+    ]
+    (compare_with_baseline if options.baseline else compare_systems)(cases, options)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from network import Network
 
 from . import cost_model
 from .process import BenchmarkError, Process, answers, cpu_seconds
-from .systems import ENVIRONMENT, SERVERS, SYSTEMS, WORKERS, python_for
+from .systems import ENVIRONMENT, ROOT, SERVERS, SYSTEMS, WORKERS, checkout_of, python_for
 
 
 class WrongResult(BenchmarkError):
@@ -67,10 +67,15 @@ class Result:
 
 
 class Bench:
-    """Measures cases one after another. It keeps its processes for as long as the cases allow."""
+    """Measures cases one after another. It keeps its processes for as long as the cases allow.
 
-    def __init__(self, wrap=()):
+    With `python`, they are another checkout's: its interpreter, its syncline and its benchmark's processes.
+    """
+
+    def __init__(self, wrap=(), python=None):
         self._wrap = wrap
+        self._python = python
+        self._directory = (checkout_of(python) if python else ROOT) / "benchmarks"
         self._stack = ExitStack()
         self._serves = None
         self._port = 7700
@@ -125,8 +130,8 @@ class Bench:
         started = []
         for host in hosts:
             wrap = [word.replace("{name}", f"{family}-{role}{host}") for word in self._wrap]
-            argv = self._net.command(host, [*wrap, python_for(family), "-m", *module])
-            started.append(Process(f"{role} {host}", argv, os.environ | ENVIRONMENT))
+            argv = self._net.command(host, [*wrap, self._python or python_for(family), "-m", *module])
+            started.append(Process(f"{role} {host}", argv, os.environ | ENVIRONMENT, self._directory))
             self._everyone.append(started[-1])
         for process, pid in zip(started, answers(started), strict=True):
             process.pid = pid

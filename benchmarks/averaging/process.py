@@ -15,13 +15,13 @@ class BenchmarkError(Exception):
 
 
 class Process:
-    def __init__(self, name, argv, environment):
+    def __init__(self, name, argv, environment, directory):
         self.name = name
         self.popen = subprocess.Popen(
             argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=Path(__file__).parents[1],
+            cwd=directory,
             env=environment,
             start_new_session=True,
         )

@@ -9,6 +9,8 @@ import numpy as np
 
 from syncline.protocol.codecs import CODECS, make_codec
 
+from .process import BenchmarkError
+
 ROOT = Path(__file__).resolve().parents[2]
 # Under numpy 2.4, hivemind silently averages only a part of each tensor.
 REQUIREMENTS = {
@@ -75,6 +77,22 @@ SYSTEMS = {
     "hivemind": System("hivemind", "8-bit", "hivemind 8-bit"),
     "flower": System("flower", "raw", "Flower"),
 } | {codec: System("syncline", codec, f"syncline {codec}") for codec in CODECS}
+
+
+def checkout_of(python):
+    """The checkout whose syncline an interpreter imports."""
+    try:
+        found = subprocess.run(
+            [python, "-P", "-c", "import syncline.protocol as p; print(*p.__path__)"],
+            capture_output=True,
+            text=True,
+        )
+    except OSError as error:
+        raise BenchmarkError(f"Cannot run {python}: {error.strerror}.") from None
+    checkout = Path(found.stdout.strip()).parent
+    if found.returncode or not (checkout / "benchmarks/averaging").is_dir():
+        raise BenchmarkError(f"{python} has no checkout of syncline. Install one with `pip install -e`.")
+    return checkout
 
 
 def python_for(family):

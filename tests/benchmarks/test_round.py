@@ -32,6 +32,27 @@ def test_a_round_is_timed_beside_gloo_on_a_shaped_and_delayed_link(namespaces):
     assert float(gloo[0]) > 70
 
 
+def test_a_baseline_runs_under_its_own_interpreter_in_turns_and_gives_a_ratio(namespaces, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/started\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    flags = f"raw --hosts 2 --size 4kB --rounds 3 --turns 2 --baseline {python}"
+    done = subprocess.run([sys.executable, ROUND, *flags.split()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours, baseline, ratio, *turns = map(float, done.stdout.splitlines()[2][15:].split())
+    assert ratio == pytest.approx(ours / baseline, rel=0.03)
+    assert len(turns) == 2
+    assert (tmp_path / "started").read_text().count("syncline_member") == 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("python", "cause"), [("/bin/false", "has no checkout"), ("/no/python", "Cannot run")]
+)
+def test_a_baseline_that_is_no_checkout_is_refused(python, cause):
+    with pytest.raises(BenchmarkError, match=cause):
+        Bench(python=python)
+
+
 def test_a_cubic_network_uses_cubic_between_hosts_and_does_not_default_to_bbr(namespaces):
     script = (
         "import socket, sys\n"
