@@ -24,6 +24,7 @@ from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.net.addresses import is_local, is_wildcard, normal_address, split_address
 from ...runtime.net.keys import Keys, parse_target, require_text
 from ...runtime.net.listener import Listener, as_seen_from, resolved
+from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.disk import Extent
 from ...runtime.storage.journal import Spill
@@ -62,6 +63,7 @@ class Broker:
         liveness: float = 15.0,
     ) -> None:
         require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
+        check_tuning_switch()
         if "://" in str(directory):
             raise UsageError(f"A broker's first argument is its directory. Use bind={directory!r}.")
         self._directory = directory

@@ -15,6 +15,7 @@ from ...protocol.errors import Error, UsageError
 from ...protocol.messages import PROTOCOL, Hello
 from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.net.keys import parse_target, require_text
+from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.ranks import rank
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.timers import Timers
@@ -60,6 +61,7 @@ os.register_at_fork(after_in_child=_shared.reset)
 class ClientThread:
     def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
         require_text(address=address, key=key)
+        check_tuning_switch()
         address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
         if not address:
             raise UsageError(

@@ -57,7 +57,7 @@ class Dealer:
         shards: int,
     ) -> None:
         self._shards = shards
-        self._tuner = Tuner(dialled=True)
+        self._tuner = Tuner()
         self._loop = loop
         self._address = address
         self._on_frame = on_frame

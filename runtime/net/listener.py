@@ -142,7 +142,7 @@ class Listener:
             if (tuner := tuners.get(route)) is None:
                 if len(tuners) > _REMEMBERED_ROUTES:
                     tuners.clear()  # most have closed, and the others are measured again
-                tuner = tuners[route] = Tuner(dialled=False)
+                tuner = tuners[route] = Tuner()
             tuner.heard(frame, shards())
             on_frame(route, frame.buffer if whole else b"")
 

@@ -1,4 +1,4 @@
-"""Tunes connections on a local network, under Linux. docs/architecture.md has the reasons."""
+"""Tunes connections on a local network, under Linux. docs/tuning.md has the reasons and the gains."""
 
 import functools
 import math
@@ -12,17 +12,32 @@ from typing import NamedTuple
 
 import zmq
 
+from ...protocol.errors import UsageError
+
+_SWITCH = "SYNCLINE_TCP_TUNING"
 _NEAR_MICROSECONDS = 1000  # further away, the system's own choices are better
 _LEVELLED_SHARDS = 3
 _FIRST_WINDOWS_BYTES = 210_000  # over all shards; the kernel doubles a window
 _LEAST_WINDOW_BYTES = 9_000
 _WINDOW_SCALE = 10  # times the root of the rate, so that a faster connection's lead does not feed itself
 _SLOW_BYTES_PER_SECOND = 50e6
-_FAST_BYTES_PER_SECOND = 150e6  # beyond 1 Gbit/s, the timers of a paced connection cost much CPU
 _SAMPLE_BYTES = 256 << 10
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4.0
-_SO_MAX_PACING_RATE = 47  # the socket module lacks it
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 4.0
 _TCP_INFO = struct.Struct("120xQ20xI16xQ")
+
+
+def check_tuning_switch() -> None:
+    if _switch() not in ("on", "off"):
+        raise UsageError(f"{_SWITCH} is on or off, not {os.environ[_SWITCH]!r:.40}.")
+
+
+def _switch() -> str:
+    return os.environ.get(_SWITCH, "").strip().lower() or "on"
+
+
+def _is_tuning() -> bool:
+    return sys.platform == "linux" and _switch() == "on"
 
 
 class Counters(NamedTuple):
@@ -36,9 +51,8 @@ class Counters(NamedTuple):
 class Tuner:
     """Looks at one end of a connection now and then, as frames arrive on it."""
 
-    def __init__(self, dialled: bool) -> None:
-        self._dialled = dialled
-        self._due = 0.0 if sys.platform == "linux" else math.inf
+    def __init__(self) -> None:
+        self._due = 0.0 if _is_tuning() else math.inf
         self._pause = _FIRST_PAUSE_SECONDS
         self._ends: tuple[tuple[str, int], tuple[str, int]] | None = None
         self._last = Counters(0, 0, 0)
@@ -76,18 +90,14 @@ class Tuner:
             # With no window to bound it, Reno would overflow a slow link's queue.
             reno = near and (levelled or not slow)
             connection.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno" if reno else b"bbr")
-        elif near and levelled and slow:
-            # Any ceiling turns pacing on, so that competing connections take turns in small bursts.
-            connection.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, 2**31 - 1)
-        paced = _default_is_bbr() and self._dialled
-        if near and (levelled or (paced and self._best_rate > _FAST_BYTES_PER_SECOND)):
+        if near and levelled:
             window = _WINDOW_SCALE * math.isqrt(int(self._best_rate)) or _FIRST_WINDOWS_BYTES // (shards - 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, max(_LEAST_WINDOW_BYTES, window))
 
 
 def accept_unpaced(listening: int) -> None:
     """A connection that starts under BBR stays paced for good. A distant one gets BBR at its Hello."""
-    if _default_is_bbr():
+    if _is_tuning() and _default_is_bbr():
         with suppress(OSError), _borrowed(listening) as listener:
             listener.setsockopt(socket.SOL_TCP, socket.TCP_CONGESTION, b"reno")
 

@@ -18,12 +18,12 @@ class Connection(dict):
 
     def setsockopt(self, level, option, value):
         names = {socket.SO_SNDBUF: "window", socket.TCP_CONGESTION: "control"}
-        self[(names | {tcp._SO_MAX_PACING_RATE: "pace"})[option]] = value
+        self[names[option]] = value
 
 
-def tuned(*seconds_of_sending, shards=4, round_trip=NEAR, local=False, dialled=True):
+def tuned(*seconds_of_sending, shards=4, round_trip=NEAR, local=False):
     """The options after looks at which these bytes had been sent in one more busy second each."""
-    tuner, connection, total = tcp.Tuner(dialled), Connection(), 0
+    tuner, connection, total = tcp.Tuner(), Connection(), 0
     for second, sent in enumerate((0, *seconds_of_sending)):
         total += sent
         tuner.tune(connection, tcp.Counters(total, round_trip, second * 10**6), shards, local)
@@ -43,11 +43,9 @@ def test_competing_connections_get_a_window_by_the_root_of_their_best_rate(bbr):
     assert tuned(300_000)["window"] == 9_000
 
 
-@pytest.mark.parametrize("place", [{"shards": 2}, {"local": True}])
-def test_other_connections_get_a_window_only_where_pacing_is_costly(bbr, place):
-    assert "window" not in tuned(100_000_000, **place)
-    assert tuned(400_000_000, **place).get("window") == (200_000 if bbr else None)
-    assert "window" not in tuned(400_000_000, dialled=False, **place)
+@pytest.mark.parametrize("place", [{"shards": 2}, {"local": True}, {"round_trip": FAR}])
+def test_other_connections_keep_the_systems_window(bbr, place):
+    assert "window" not in tuned(4_000_000, **place) | tuned(400_000_000, **place)
 
 
 def test_only_bbr_is_replaced_and_only_nearby(bbr):
@@ -57,25 +55,11 @@ def test_only_bbr_is_replaced_and_only_nearby(bbr):
     assert tuned(400_000_000, round_trip=FAR) == ({"control": b"bbr"} if bbr else {})
 
 
-def test_competing_connections_are_paced_once_they_prove_slow_unless_bbr_has_paced_them(bbr):
-    assert ("pace" in tuned(4_000_000)) != bbr
-    assert "pace" not in tuned() | tuned(400_000_000) | tuned(4_000_000, shards=2)
-    assert "pace" not in tuned(4_000_000, round_trip=FAR) | tuned(4_000_000, local=True)
-
-
-def test_the_kernel_takes_the_ceiling_that_turns_pacing_on(monkeypatch):
-    monkeypatch.setattr(tcp, "_default_is_bbr", lambda: False)
-    with socket.socket() as connection:
-        assert connection.getsockopt(socket.SOL_SOCKET, tcp._SO_MAX_PACING_RATE) == -1  # none
-        tcp.Tuner(dialled=True).tune(connection, tcp.Counters(4_000_000, NEAR, 10**6), 4, local=False)
-        assert connection.getsockopt(socket.SOL_SOCKET, tcp._SO_MAX_PACING_RATE) == 2**31 - 1
-
-
 def test_the_kernels_counters_are_read_and_a_reused_descriptor_is_left_alone(monkeypatch):
     looks, clock = [], iter(range(100))
     monkeypatch.setattr(tcp, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(tcp.Tuner, "tune", lambda self, _, *seen, local: looks.append((*seen, local)))
-    tuner = tcp.Tuner(dialled=True)
+    tuner = tcp.Tuner()
     with (
         socket.create_server(("127.0.0.2", 0)) as server,
         socket.create_connection(server.getsockname()) as connection,
@@ -93,7 +77,7 @@ def test_the_kernels_counters_are_read_and_a_reused_descriptor_is_left_alone(mon
 
 def test_a_descriptor_that_has_become_a_pipe_is_not_held_open():
     reading, writing = os.pipe2(os.O_NONBLOCK)
-    tcp.Tuner(dialled=True).heard(SimpleNamespace(get=lambda _: writing), 3)
+    tcp.Tuner().heard(SimpleNamespace(get=lambda _: writing), 3)
     os.close(writing)
     assert os.read(reading, 1) == b""
     os.close(reading)
@@ -112,3 +96,28 @@ async def test_a_broker_accepts_connections_under_reno_in_place_of_bbr(monkeypat
     monkeypatch.setattr("syncline.runtime.net.listener.accept_unpaced", spy)
     async with syncline.Broker() as broker:
         assert found == [(broker.address, b"reno")]
+
+
+@pytest.mark.parametrize(("value", "on"), [("", True), ("on", True), ("off", False), (" OFF\r", False)])
+async def test_the_switch_leaves_both_ends_and_the_listening_socket_to_the_system(monkeypatch, value, on):
+    monkeypatch.setenv("SYNCLINE_TCP_TUNING", value)
+    monkeypatch.setattr(tcp, "_default_is_bbr", lambda: True)
+    borrowed, touched = tcp._borrowed, set()
+
+    def spy(descriptor):
+        end = borrowed(descriptor)
+        listening = end.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        touched.add((bool(listening), end.getsockname()))
+        return end
+
+    monkeypatch.setattr(tcp, "_borrowed", spy)
+    async with syncline.Broker() as broker, syncline.connect(broker.address) as client:
+        await client.status()
+    assert sorted(listening for listening, _ in touched) == ([False, False, True] if on else [])
+
+
+def test_a_wrong_value_of_the_switch_is_refused_before_anything_starts(monkeypatch):
+    monkeypatch.setenv("SYNCLINE_TCP_TUNING", "of")
+    for start in syncline.Broker, lambda: syncline.connect("tcp://127.0.0.1:1"):
+        with pytest.raises(syncline.UsageError, match="SYNCLINE_TCP_TUNING is on or off, not 'of'"):
+            start()
