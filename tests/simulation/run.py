@@ -169,7 +169,9 @@ class Run:
                 return f"{broker.name} is behind: {broker.error}"
             if shard._stagings or shard._staged_bytes or shard._resident_bytes or shard.unwritten_bytes:
                 return f"{broker.name} still keeps deltas"
-            if leader and any(s._offers or s.record.members or s.senders for s in leader.states.values()):
+            if leader and any(
+                s._offers or s.record.members or s.roster.senders for s in leader.states.values()
+            ):
                 return "the leader still waits for workers or deltas"
             if leader and len(leader.log._tail) > 1:
                 return "the leader still keeps entries that every shard has"

@@ -51,7 +51,7 @@ class Catalog:
         if not request.wait:
             known = ", ".join(repr(name) for name in list(self.by_name)[:8]) or "none"
             raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
-        if request.definition is None or request.role == "observer" or (state and state.has_creator):
+        if request.definition is None or request.role == "observer" or (state and state.roster.has_creator):
             return None
         return self._create(name, request.definition, request.options)
 

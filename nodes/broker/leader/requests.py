@@ -21,7 +21,8 @@ from .announcer import Announcer
 from .catalog import Catalog
 from .log import Follower, Log
 from .shutdown import Duty, Shutdown
-from .state import LedState, Sender
+from .roster import Sender
+from .state import LedState
 
 logger = logging.getLogger("syncline")
 
@@ -67,7 +68,7 @@ class Leader:
 
     def _lead(self, key: int) -> LedState:
         state = LedState(key, self.log, self._host, self._greeting.liveness, self._announcer.changed)
-        state.stopping = self.shutdown.begun
+        state.roster.stopping = self.shutdown.begun
         return state
 
     def _reply(self, peer: Peer, message: m.Message) -> None:
@@ -180,7 +181,7 @@ class Leader:
     def _attach(self, client: Caller, state: LedState, sender: int, role: m.Role) -> None:
         if sender in client.senders:
             return
-        if sender in state.senders:
+        if sender in state.roster.senders:
             raise ProtocolError("Two clients used one sender id.")
         client.senders[sender] = Sender(sender, client.peer, role, state)
         state.attach(client.senders[sender])
@@ -215,7 +216,7 @@ class Leader:
 
     def _resume(self, client: Caller, resume: m.Resume) -> None:
         state = self._catalog.by_key.get(resume.state)
-        if state is None or (state.record.version == m.NO_VERSION and state.has_creator):
+        if state is None or (state.record.version == m.NO_VERSION and state.roster.has_creator):
             problem = "The broker no longer has this state"
         elif state.record.version < resume.version:
             problem = f"The broker is at version {state.record.version}, but {resume.version} has been seen"
@@ -242,7 +243,7 @@ class Leader:
             self.shutdown.begin()
             self._welcome(*(client.peer for client in self.clients.values()))
             for state in self.states.values():
-                state.stopping = True
+                state.roster.stopping = True
 
     def _stop_if_due(self) -> None:
         if self.shutdown.begun:

@@ -4,7 +4,8 @@ from ....protocol.messages import NO_VERSION, Report
 from ....protocol.status import ShardStatus, StateStatus, Status, WorkerStatus
 from ....runtime.options import describe
 from .requests import Leader
-from .state import LedState, Sender
+from .roster import Sender
+from .state import LedState
 
 
 def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: float, now: float) -> Status:
@@ -30,7 +31,7 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
 def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
     workers = [
         _worker(sender, leader.clients[sender.peer.hello.client].report, now)
-        for sender in state.senders.values()
+        for sender in state.roster.senders.values()
         if sender.role == "worker"
     ]
     return StateStatus(

@@ -1,0 +1,179 @@
+"""Who a state's workers are: who has come, who may come back, and who waits for the others to finish."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from ....protocol.messages import Done, Finish, Join, Leave, Message, Role
+from ....runtime.host import Host
+from ....runtime.options import Settings
+from ..peer import Peer
+from .log import Log
+from .rounds import Schedule
+
+if TYPE_CHECKING:
+    from .state import LedState
+
+START_SECONDS = 600.0  # how long workers that have not started are waited for
+
+
+@dataclass
+class Sender:
+    """One opening of a state, on one connection."""
+
+    id: int
+    peer: Peer
+    role: Role
+    state: "LedState"
+    seat: str = ""
+    finished: bool = False
+    since: float = 0.0
+    pushes: int = 0
+    samples: float = 0.0
+    recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
+
+
+class Finishing(NamedTuple):
+    request: Finish
+    since: float
+
+
+class Roster:
+    """Owns the senders of one state, and writes its Join and Leave entries.
+
+    The schedule's members are always the ledger's. Each is either connected, in `senders`, or absent and
+    due to leave at a deadline.
+    """
+
+    def __init__(
+        self,
+        key: int,
+        log: Log,
+        host: Host,
+        liveness: float,
+        settings: Settings,
+        schedule: Schedule,
+        changed: Callable[[], None],
+    ) -> None:
+        self.senders: dict[int, Sender] = {}
+        self.finishing: dict[int, Finishing] = {}
+        self.stopping = False
+        self.active = host.now()  # of the last arrival, version or finish
+        self._key = key
+        self._log = log
+        self._host = host
+        self._liveness = liveness
+        self._settings = settings
+        self._schedule = schedule
+        self._changed = changed
+        self._record = log.ledger.states[key]
+        self._vacant: dict[tuple[str, int], float] = {}  # by run and rank: when it is no longer expected
+        # After a restart the old members are waited for, so that the open round has the same deltas.
+        self._absent = dict.fromkeys(self._record.members, host.now() + liveness)
+        for sender, name in self._record.members.items():
+            schedule.join(sender, name)
+
+    def tell(self, sender: int, message: Message) -> None:
+        """Once the log so far is durable."""
+        if sender in self.senders:
+            self._log.then(partial(self.senders[sender].peer.channel.send, message))
+
+    def attach(self, sender: Sender) -> None:
+        self.senders[sender.id] = sender
+        sender.since = self._host.now()
+        sender.recent.append((sender.since, 0.0))
+        self._absent.pop(sender.id, None)
+        if sender.role == "worker":
+            self.active = sender.since
+            if sender.id not in self._record.members:
+                self._join(sender)
+        elif sender.role == "publisher" and sender.id not in self._record.receipts:
+            self._log.append(Join(self._key, sender.id, None, "", ""))
+
+    def _join(self, sender: Sender) -> None:
+        hello = sender.peer.hello
+        if hello.run and hello.run != self._record.run:
+            for left_over in list(self._absent):
+                self._leave(left_over)
+        # A restarted worker takes its old seat again; a second worker of one process needs its own.
+        seat = f"{hello.run}/{hello.rank}"
+        own = (other for other in self.senders.values() if other.peer.hello.pid == hello.pid)
+        sender.seat = seat if hello.run and all(other.seat != seat for other in own) else str(sender.id)
+        self._vacant.pop((hello.run, hello.rank), None)
+        self._log.append(Join(self._key, sender.id, hello.name, hello.run, sender.seat))
+        self._schedule.join(sender.id, hello.name)
+        self._changed()
+
+    def detach(self, sender: Sender, *, clean: bool, returning: bool) -> None:
+        del self.senders[sender.id]
+        self.finishing.pop(sender.id, None)
+        if sender.id not in self._record.members:
+            return
+        if returning:
+            self._absent[sender.id] = self._host.now() + self._liveness
+            return
+        # Its launcher may restart it, or has already: the new process can arrive before this news.
+        hello = sender.peer.hello
+        others = (other.peer.hello for other in self.senders.values() if other.role == "worker")
+        if not clean and not (hello.run and any((o.run, o.rank) == (hello.run, hello.rank) for o in others)):
+            self._vacant[hello.run, hello.rank] = self._host.now() + self._liveness
+        self._leave(sender.id)
+
+    def _leave(self, sender: int) -> None:
+        self._absent.pop(sender, None)
+        if sender in self._record.members:
+            self._log.append(Leave(self._key, sender))
+            self._schedule.leave(sender)
+            self._changed()
+
+    def expire(self, now: float) -> None:
+        self._vacant = {seat: until for seat, until in self._vacant.items() if now < until}
+        for sender, deadline in list(self._absent.items()):
+            if now >= deadline:
+                self._leave(sender)
+
+    @property
+    def has_creator(self) -> bool:
+        return any(sender.role != "observer" for sender in self.senders.values())
+
+    def shortfall(self, peers: int = 0) -> int:
+        """How many workers have yet to start."""
+        wanted = max(peers, self._settings.workers if self._record.version < 1 else 0)
+        return 0 if self.stopping else max(0, wanted - len(self._record.seats))
+
+    def expects_a_restart(self, now: float) -> bool:
+        return any(now < until for until in self._vacant.values())
+
+    @property
+    def is_deserted(self) -> bool:
+        """Whether the workers have all come and gone."""
+        quiet = not self._record.members and not self.expects_a_restart(self._host.now())
+        return quiet and bool(self._record.seats) and not self.shortfall()
+
+    # Finishing
+
+    def finish(self, sender: Sender, finish: Finish) -> None:
+        sender.finished = True
+        self.active = self._host.now()
+        self._leave(sender.id)
+        self.finishing[sender.id] = Finishing(finish, self.active)
+        if not finish.peers:
+            self.release(sender.id)
+
+    def releasable(self, now: float, deltas_coming: bool) -> list[int]:
+        """Who need wait no longer. Workers that answer but no longer push are given up on, as in a round."""
+        if not self.finishing or self.expects_a_restart(now):
+            return []
+        stuck = not deltas_coming and now >= self.active + max(self._settings.grace, self._liveness)
+        if self._record.members and not stuck:
+            return []
+        return [
+            sender
+            for sender, (request, since) in self.finishing.items()
+            if not self.shortfall(request.peers) or now >= since + START_SECONDS
+        ]
+
+    def release(self, sender: int) -> None:
+        self.tell(sender, Done(self.finishing.pop(sender).request.request))
