@@ -73,6 +73,7 @@ class Layout:
         self.by_name = {tensor.name: tensor for tensor in self.tensors}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         self.elements = sum(tensor.size for tensor in self.tensors)
+        self.has_narrow = any(tensor.narrow for tensor in self.tensors)
         self.float_sizes = {t.master.itemsize for t in self.tensors if t.kind is not Kind.EXACT}
         dealt = max(1, min(shards, self.nbytes // SPAN_BYTES))
         # For each shard that takes part: tensor index -> (start, stop). Shard 0 always takes part.

@@ -40,7 +40,10 @@ class Adapter(ABC):
         """Overwrite the model's tensors, or raise before changing any."""
 
     def write(self) -> None:  # noqa: B027
-        """Make the model hold what is now in the arrays of the last `read`."""
+        """Make the model hold what is now in the arrays of the last `read`.
+
+        After an interrupt it is called again, so it must be safe to repeat from any point.
+        """
 
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         """What must be equal on all workers but does not travel."""

@@ -85,7 +85,7 @@ class TorchAdapter(Adapter):
         return {name: _as_numpy(tensor) for name, tensor in (tensors | self._on_host).items()}
 
     def write(self) -> None:
-        _copy(self._on_host, self._on_device)
+        _copy({name: self._on_host[name] for name in self._on_device}, self._on_device)
         self._on_device = {}  # a model that is moved off the GPU must free it
 
     def load(self, values: Mapping[str, NDArray[Any]]) -> None:

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from syncline import learners
     from syncline.nodes.broker.service import Broker
     from syncline.nodes.snapshot import Snapshot
-    from syncline.nodes.training.join import Run, join
+    from syncline.nodes.training.join import join
+    from syncline.nodes.training.run import Run
     from syncline.nodes.worker.client import Client, State, connect
     from syncline.protocol.codecs import BF16, F16, Q2, Q4, Q8, Q16, Raw, TopK
     from syncline.protocol.errors import (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, TypeAlias, TypeVar
 
 from ...runtime.lane import Lane
@@ -18,13 +19,20 @@ class Cancelled(Exception):
     """The caller stopped waiting."""
 
 
+class CallProgress(Enum):
+    NEW = auto()
+    STARTED = auto()
+    HAS_WAITED = auto()
+    ENDED = auto()
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     steps: Steps[Any]
     done: Outcome
     timed: bool = True  # a watcher waits all the time, which says nothing about the worker
     cancelled: bool = False
-    has_waited: bool = False
+    progress: CallProgress = CallProgress.NEW
     condition: Condition = lambda: True
 
 
@@ -45,13 +53,18 @@ class Calls:
         return self._calls == [call]
 
     def start(self, call: Call) -> None:
+        call.progress = CallProgress.STARTED
         self._calls.append(call)
         if call.timed:
             self._stopwatch.switch("wait")
         self.wake()
 
     def cancel(self, call: Call) -> None:
+        """An interrupt may have come before the call was started. It ends all the same."""
         call.cancelled = True
+        if call.progress is CallProgress.NEW:
+            call.progress = CallProgress.ENDED
+            call.done(None, Cancelled())
         self.wake()
 
     def abort(self, error: Exception) -> None:
@@ -83,7 +96,7 @@ class Calls:
         self.current = call
         try:
             call.condition = next(call.steps)
-            call.has_waited = True
+            call.progress = CallProgress.HAS_WAITED
         except StopIteration as end:
             self._end(call, end.value, None)
         except Exception as error:
@@ -92,6 +105,7 @@ class Calls:
             del self.current
 
     def _end(self, call: Call, result: Any, error: Exception | None) -> None:
+        call.progress = CallProgress.ENDED
         self._calls.remove(call)
         if call.timed and not any(other.timed for other in self._calls):
             self._stopwatch.switch("compute")

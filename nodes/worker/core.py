@@ -37,6 +37,8 @@ class Model:
 
 
 class WorkerCore:
+    """Owns a client's open states. Each is either in `_states` or has left the broker."""
+
     def __init__(self, links: Links) -> None:
         self.links = links
         self._calls = links.calls
@@ -58,15 +60,15 @@ class WorkerCore:
             state, opened = yield from self._open(name, "worker", wanted, definition)
             try:
                 if arrays is not None and opened.version == m.NO_VERSION:
-                    yield from state.adopt(arrays, (yield from state.replace(arrays)))
+                    yield from state.base.adopt(arrays, (yield from state.replace(arrays)))
                 elif (
                     arrays
                     and definition
                     and (opened.version, opened.definition.digest) == (0, definition.digest)
                 ):
-                    yield from state.adopt(arrays, 0)
+                    yield from state.base.adopt(arrays, 0)
                 elif arrays or state.layout.nbytes <= _EAGER_BYTES or not state.settings.rule.linear:
-                    yield from state.download_base()
+                    yield from state.base.download()
                 self.links.check()
                 return state
             except Exception as error:
@@ -149,11 +151,12 @@ class WorkerCore:
 
     def next_status(self, hints: int | None) -> Steps[tuple[Status, int] | None]:
         """The status after the next announcement, with the count of them so far. None once stopped."""
+        announcements = self.links.announcements
         try:
             if hints is not None:
-                yield from self.links.news(hints)
-            hints = self.links.hints
-            return None if self.links.stopped else ((yield from self.status()), hints)
+                yield from self.links.news(lambda: announcements.count > hints)
+            count = announcements.count
+            return None if self.links.stopped else ((yield from self.status()), count)
         except Error:
             if self.links.stopped:
                 return None

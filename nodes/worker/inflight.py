@@ -12,9 +12,11 @@ _TINY_BYTES = 8192
 
 
 class InFlight:
+    """Owns one delta at most, and the fetches. All are sent again on a new link, until they are answered."""
+
     def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
         self._links = links
-        self._name = name
+        self.name = name
         self.sender = sender
         self.state = opened.state
         self.role: m.Role = role
@@ -109,7 +111,7 @@ class InFlight:
             self._downloads.remove(download)
 
     def lose(self, why: str) -> None:
-        self.end(state_lost(self._name, why))
+        self.end(state_lost(self.name, why))
 
     def end(self, failure: Error) -> None:
         self.failure = self.failure or failure

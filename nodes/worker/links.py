@@ -1,4 +1,4 @@
-"""A worker's links to the leader and the shards: requests, reconnection, and when to give up."""
+"""A worker's links to the leader and the shards: requests, and sending them again after a break."""
 
 import logging
 import math
@@ -11,22 +11,20 @@ from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, ProtocolError, StateLostError, UnreachableError, UsageError, error_named
-from ...protocol.frames import Frame, encode
-from ...runtime.host import Hangup, Wire, WorkerHost
+from ...protocol.frames import encode
+from ...runtime.host import WorkerHost
 from ...runtime.limits import over_limit
 from ...runtime.net.addresses import beside
 from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Link
-from .calls import Calls, Cancelled, Condition, Steps
+from .announcements import Announcements
+from .calls import CallProgress, Calls, Cancelled, Condition, Steps
+from .outage import EXPLAIN_SECONDS, Contact, Outage
 
 logger = logging.getLogger("syncline")
 
 R = TypeVar("R", bound=m.Request)
 
-FIRST_SECONDS = 30.0  # for a broker that may be starting
-OUTAGE_SECONDS = 600.0  # for a broker that may be restarting, or a network that may heal
-GONE_SECONDS = 5.0  # for a broker that had no directory and no longer listens
-_EXPLAIN_SECONDS = 10.0
 _POLL_SECONDS = 1.0  # bounds the delay that a lost announcement causes
 
 
@@ -62,35 +60,41 @@ class _Asked:
 
 
 class Links:
+    """Owns the control link, a data link for each shard, and the requests that await an answer.
+
+    Whatever is unanswered is sent again when its link comes back, so a caller only ever sees a longer wait,
+    until `outage` gives up.
+    """
+
     def __init__(self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None) -> None:
         self.host = host
         self.address = address
-        self._timeout = timeout
-        self._identity = structs.replace(identity, client=host.random_id())
         self.calls = Calls(host.stopwatch)
         self.traffic = Traffic()
+        self.outage = Outage(timeout, host.now())
+        self.announcements = Announcements(host, self.calls.wake)
         self.openings: dict[int, Opening] = {}  # by sender
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
-        self.ready = False  # every link is up
         self.data: dict[int, Link] = {}
         # Uploads start just past the shard on this machine, so that hosts start on different links.
         self.first_shard = identity.rank
+        self._identity = structs.replace(identity, client=host.random_id())
         self._asked: dict[int, _Asked] = {}
         self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
-        self._fatal: Error | None = None
-        self._outage: str | None = None  # set while an outage has lasted too long
-        self._down_since = self._explained = host.now()
-        self._wants_data = self._wants_hints = False
-        self._hint_wire: Wire | None = None
-        self.hints = 0
+        self._wants_data = False  # a client that only asks for the status dials no shard
         self._reported = (0, 0)
         self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic)
-        host.call_at(host.now() + (timeout or FIRST_SECONDS), self._judge_outage)
+        host.call_at(host.now() + self.outage.first_seconds, self._judge_outage)
         self._plan_beat()
 
     def _hello(self, link: str) -> m.Hello:
         return structs.replace(self._identity, link=link, attempt=next(self.ids))
+
+    @property
+    def ready(self) -> bool:
+        """Whether the leader and every shard can be sent to."""
+        return self._wants_data and self.outage.contact is Contact.WHOLE
 
     @property
     def stopping(self) -> bool:
@@ -105,21 +109,14 @@ class Links:
     def until(self, condition: Condition, opening: Opening | None = None) -> Steps[None]:
         """Wait for a condition, unless the call is cancelled or the broker is lost first."""
         call = self.calls.current
+        outage = self.outage
         if not condition():
-            if self._outage and not call.has_waited:
-                self._outage, self._down_since = None, self.host.now()  # a new call tries anew
-            yield (
-                lambda: (
-                    condition()
-                    or call.cancelled
-                    or self._fatal
-                    or self._outage
-                    or (opening and opening.failure)
-                )
-            )
+            if call.progress is CallProgress.STARTED:
+                outage.try_anew(self.host.now())
+            yield lambda: condition() or call.cancelled or outage.error or (opening and opening.failure)
             if not condition():
                 self.check(opening)
-                raise UnreachableError(self._outage)
+                raise UnreachableError(str(outage.error))
 
     def within(self, seconds: float, condition: Condition, opening: Opening | None = None) -> Steps[bool]:
         """As `until`, but False if the time runs out first."""
@@ -130,7 +127,8 @@ class Links:
         return bool(condition())
 
     def check(self, opening: Opening | None = None) -> None:
-        if error := self._fatal or (opening.failure if opening else None):
+        fatal = self.outage.error if self.outage.contact is Contact.CLOSED else None
+        if error := fatal or (opening.failure if opening else None):
             raise type(error)(str(error))
         if self.calls.current.cancelled:
             raise Cancelled
@@ -142,7 +140,6 @@ class Links:
         self.check()
         if not self._wants_data:
             self._wants_data = True
-            self._down_since = self.host.now()
             self._dial_shards()
         yield from self.until(lambda: self.ready)
 
@@ -182,23 +179,10 @@ class Links:
             )
         return frame
 
-    def news(self, hints: int, opening: Opening | None = None) -> Steps[None]:
-        """Wait until there have been more than `hints` announcements, or for a moment."""
-        if not self._wants_hints:
-            self._wants_hints = True
-            self._subscribe()
-        yield from self.within(_POLL_SECONDS, lambda: self.hints > hints, opening)
-
-    def _subscribe(self) -> None:
-        if self._hint_wire:
-            self._hint_wire.close()
-            self._hint_wire = None
-        if self._wants_hints and self.control.up and self.welcome and self.welcome.announce:
-            self._hint_wire = self.host.subscribe(beside(self.address, self.welcome.announce), self._hinted)
-
-    def _hinted(self, frame: Frame) -> None:
-        self.hints += 1
-        self.calls.wake()
+    def news(self, heard: Condition, opening: Opening | None = None) -> Steps[None]:
+        """Wait until announcements make a condition true, or for a moment."""
+        self.announcements.want()
+        yield from self.within(_POLL_SECONDS, heard, opening)
 
     # Links
 
@@ -214,7 +198,9 @@ class Links:
                 link.send(opening.resumption())
             for asked in self._asked.values():
                 link.send_frame(asked.frame)
-            self._subscribe()
+            self.announcements.come_from(
+                link.welcome.announce and beside(self.address, link.welcome.announce)
+            )
         self._dial_shards()
 
     def link_down(self, link: Link, fatal: Error | None) -> None:
@@ -222,8 +208,6 @@ class Links:
             # Data links notice silence much later, so they go with it.
             for shard in list(self.data):
                 self._drop_shard(shard)
-            if link.down_since > self._down_since and not self._wants_data:
-                self._down_since = link.down_since
         else:
             self._interrupt(self._shard_of(link))
         self._review()
@@ -294,16 +278,9 @@ class Links:
         shards = len(self.welcome.shards) if self.welcome and self._wants_data else 0
         return [shard for shard in range(shards) if shard not in self.data or not self.data[shard].up]
 
-    def _whole(self) -> bool:
-        return self.control.up and not self._missing_shards()
-
     def _review(self) -> None:
         was_ready = self.ready
-        self.ready = self._wants_data and self._whole()
-        if self._whole():
-            self._outage = None
-        if was_ready and not self.ready:
-            self._down_since = self.host.now()
+        self.outage.note(self.control.up and not self._missing_shards(), self.host.now())
         if self.ready and not was_ready:
             for opening in list(self.openings.values()):
                 opening.flush()
@@ -315,7 +292,7 @@ class Links:
         self.host.call_at(self._next_beat, partial(self._beat, self._next_beat))
 
     def _beat(self, planned: float) -> None:
-        if self._fatal or planned != self._next_beat:
+        if self.outage.contact is Contact.CLOSED or planned != self._next_beat:
             return
         now = self.host.now()
         self._plan_beat()
@@ -326,55 +303,26 @@ class Links:
             self.control.send(m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received))
             self._reported = self.traffic.sent, self.traffic.received
         for asked in self._asked.values():
-            if asked.explanation and self.control.up and now - asked.explained >= _EXPLAIN_SECONDS:
+            if asked.explanation and self.control.up and now - asked.explained >= EXPLAIN_SECONDS:
                 asked.explained = now
                 logger.warning("%s", asked.explanation)
 
     def _judge_outage(self) -> None:
-        if not self._whole() and not self._fatal:
-            now = self.host.now()
-            (who, allowed, advice) = self._absentee()
-            waited = now - self._down_since
-            if waited >= allowed - 1e-3:
-                self._outage = f"Cannot reach {who}. Gave up after {waited:.3g} s. {advice}"
-            elif min(waited, now - self._explained) >= _EXPLAIN_SECONDS and not self.calls.idle:
-                self._explained = now
-                logger.warning("Waiting up to %.0f s for %s.", allowed - waited, who)
-        self.calls.wake()
-
-    def _absentee(self) -> tuple[str, float, str]:
-        """Who is missing, for how long that is borne, and what to do then."""
-        link = self.control
-        name = "the broker"
-        allowed = self._timeout or OUTAGE_SECONDS
-        if self.control.up:
-            shard = self._missing_shards()[0]
-            if shard not in self.data:
-                return f"shard {shard}, which has not joined its leader", allowed, "Start it with --leader."
-            link = self.data[shard]
-            name = f"shard {shard}"
-        who = f"{name} at {link.address}: {link.hangup.value}"
-        if self.welcome is None:
-            return (
-                who,
-                self._timeout or FIRST_SECONDS,
-                "Check the address, and that `syncline broker` runs there.",
+        if self.outage.is_waiting:
+            shard = self._missing_shards()[0] if self.control.up else None
+            link = self.control if shard is None else self.data.get(shard)
+            self.outage.judge(
+                self.outage.absence(shard, link, self.welcome), not self.calls.idle, self.host.now()
             )
-        if self.stopped:
-            return who, min(allowed, GONE_SECONDS), "It was stopped."
-        if not self.welcome.durable and link.hangup is Hangup.REFUSED:
-            advice = "It had no directory, so its states are lost. Use --dir to survive a restart."
-            return who, min(allowed, GONE_SECONDS), advice
-        return who, allowed, "Check the network, or start it again on the same directory."
+        self.calls.wake()
 
     def close(self, error: Error) -> None:
         """Every call, now or later, raises `error`."""
-        if self._fatal is None:
-            self._fatal = error
-            self.ready = False
+        if self.outage.contact is not Contact.CLOSED:
+            self.outage.close(error, self.host.now())
             for link in [self.control, *self.data.values()]:
                 link.close()
-            self._subscribe()
+            self.announcements.come_from(None)
             self.calls.wake()
 
 

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ...protocol.errors import Error, UsageError
@@ -59,6 +60,8 @@ os.register_at_fork(after_in_child=_shared.reset)
 
 
 class ClientThread:
+    """One client's way onto the shared thread. Its core is touched only there, through calls."""
+
     def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
         require_text(address=address, key=key)
         check_tuning_switch()
@@ -76,7 +79,7 @@ class ClientThread:
         self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None
         self._core: WorkerCore | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # so that no call is posted after `close`; the collector may re-enter
         self._finished: Future[None] = Future()
 
     @property
@@ -108,12 +111,15 @@ class ClientThread:
         self.core.links.close(error)
         self.core.links.calls.abort(error)
 
+    def _require_running(self) -> None:
+        if self._thread is None:
+            raise UsageError(_NOT_CONNECTED)
+        if os.getpid() != self._hello.pid:
+            raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
+
     def _submit(self, call: Call) -> None:
         with self._lock:
-            if self._thread is None:
-                raise UsageError(_NOT_CONNECTED)
-            if os.getpid() != self._hello.pid:
-                raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
+            self._require_running()
             self._host.post(self.core.links.calls.start, call)
 
     def _cancel(self, call: Call) -> None:
@@ -149,19 +155,24 @@ class ClientThread:
         return _unwrap(*outcome.pop())
 
     def block(self, steps: Steps[T]) -> T:
+        """Wherever an interrupt lands, this ends only once no thread uses the caller's arrays."""
         outcome: list[tuple[T, Exception | None]] = []
-        ended = threading.Event()
+        ended: SimpleQueue[None] = SimpleQueue()  # an Event has a lock that an interrupt could leave held
 
         def done(result: T, error: Exception | None) -> None:
             outcome.append((result, error))
-            ended.set()
+            ended.put(None)
 
-        self._submit(call := Call(steps, done))
+        call = Call(steps, done)
+        self._require_running()
         try:
-            ended.wait()
+            self._submit(call)
+            ended.get()
         except BaseException:
-            self._cancel(call)
-            ended.wait()
+            while not outcome and not self._finished.done():
+                with suppress(BaseException):  # a second interrupt; cancelling takes only a moment
+                    self._cancel(call)
+                    ended.get(timeout=1)
             raise
         return _unwrap(*outcome.pop())
 

@@ -288,7 +288,7 @@ def test_a_worker_that_slept_through_many_versions_drops_its_delta_and_says_so(
 def test_a_copy_that_differs_from_the_brokers_is_logged_and_mended(world, caplog):
     a, model = Member(world, "a", size=256, codec="q8"), noise(0, 256)
     world.wait(a.sync(model))
-    a.state._base.arrays[0][7] += 1e-3
+    a.state.base._replica.arrays[0][7] += 1e-3
     model["w"] += noise(1, 256)["w"]
     assert world.wait(a.sync(model)) == 2
     assert caplog.text.count("differs from the broker's") == 1
@@ -392,7 +392,8 @@ def test_a_broker_that_starts_late_is_waited_for(caplog):
         world.clock.run(25)
         assert "Waiting up to 20 s for the broker at tcp://shard0:7700" in caplog.text
         world.start_broker()
-        assert world.wait(opening, 1).loaded == (0, 0)
+        base = world.wait(opening, 1).base
+        assert (base.version, base.weight) == (0, 0)
 
 
 @pytest.mark.parametrize(("timeout", "allowed"), [(None, 600), (45, 45)])

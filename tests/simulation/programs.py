@@ -143,7 +143,7 @@ class User:
                 self._fired["sync with overlap" if overlap else "sync"] += 1
                 dropped = model.check(landed, exact=landed and self._run.options["codec"] == "raw")
                 if landed and not dropped:
-                    require(intent.version and intent.version <= handle.loaded[0], "a sync lost its delta")
+                    require(intent.version and intent.version <= handle.base.version, "a sync lost its delta")
             except Cancelled:
                 landed = False
             if not landed and (joined or self._random.random() < 0.5):
@@ -152,7 +152,7 @@ class User:
                 yield from insisting(lambda: handle.land(model.arrays))
                 model.check()
         yield from insisting(lambda: handle.finish(model.arrays, self._run.options["workers"]))
-        self._referee.synced(STATE, model.arrays, handle.loaded[0], 0, exact=True)
+        self._referee.synced(STATE, model.arrays, handle.base.version, 0, exact=True)
         yield from self._leave(readers)
 
     def watcher(self):
@@ -180,7 +180,7 @@ class _Trained:
 
     def check(self, landed=True, exact=False):
         """Returns whether a stale delta has been dropped since the last check."""
-        version, referee = self._state.loaded[0], self._referee
+        version, referee = self._state.base.version, self._referee
         sent = referee.sent(self._sender, version)
         dropped = landed and referee.stale[self._sender] > self._stale
         if dropped:

@@ -91,7 +91,7 @@ def push_forgets_its_remainder(plant):
 
 
 def sync_keeps_what_it_sent(plant):
-    wrapped(plant, Synced, "encoded", lambda original, synced: (original(synced), synced._sent.clear()))
+    wrapped(plant, Synced, "encoded", lambda original, synced: (original(synced), synced.sent.clear()))
 
 
 def rounds_wait_for_nobody(plant):

@@ -1,0 +1,174 @@
+"""The version that a worker's arrays started from, and the one sync that moves it on."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from ...protocol import messages as m
+from ...protocol.errors import Error, UsageError, error_named
+from ...protocol.layout import Array, Layout
+from ...runtime.options import Settings
+from .calls import Steps
+from .delta import Delta
+from .local import Local
+from .replica import Replica
+from .sync import Landing, Synced
+from .transfers import Transfers
+
+logger = logging.getLogger("syncline")
+
+T = TypeVar("T")
+
+
+class SyncPhase(Enum):
+    """Where the base is. Only while it is RESTING is it one whole version, which `pull` may share."""
+
+    MISSING = auto()  # not downloaded yet
+    RESTING = auto()
+    AWAITED = auto()  # a sync is in flight, and the caller's arrays are as they were read
+    TRAVELLING = auto()  # a sync is in flight, and the caller has had its arrays back
+    RELOADING = auto()  # it is catching up, and will then overwrite the caller's arrays
+
+
+class Base:
+    """Owns the replica, the view of the caller's arrays, and the sync in flight.
+
+    The caller's arrays are always the base plus what the broker has not got. They are touched only inside
+    `holding`. A step that is interrupted leaves its phase behind, and `land` finishes it.
+    """
+
+    def __init__(self, transfers: Transfers, layout: Layout, settings: Settings, opened: m.Opened) -> None:
+        self.phase = SyncPhase.MISSING
+        self.version = opened.version  # that the caller's arrays last took in
+        self.weight = opened.weight
+        self._transfers = transfers
+        self._layout = layout
+        self._settings = settings
+        self._local = Local(transfers.inflight.name, layout, opened.definition.aliases)
+        self._replica: Replica  # unless MISSING
+        self._sync: tuple[Delta, Synced] | None = None  # until it has landed, or been dropped
+
+    def _compute(self, work: Callable[[], T]) -> Steps[T]:
+        return self._transfers.calls.compute(self._transfers.lane, work, self._layout.elements)
+
+    def _rest(self) -> None:
+        self.phase = SyncPhase.RESTING
+        self.version = self._replica.version
+        self.weight = self._replica.weight
+        self._sync = None
+
+    def fork(self, newer_than: int) -> Replica | None:
+        """A replica that shares the base's memory, if the base is at rest and new enough."""
+        usable = self.phase is SyncPhase.RESTING and self._replica.version > newer_than
+        return self._replica.fork() if usable else None
+
+    # Getting one
+
+    def adopt(self, init: Mapping[str, Array], version: int) -> Steps[None]:
+        """Take values that are known to be `version`."""
+
+        def copy() -> list[Array]:
+            return [np.array(init[t.name], t.master, order="C").reshape(-1) for t in self._layout.tensors]
+
+        yield from self.take(self._transfers.replica((yield from self._compute(copy)), version))
+
+    def download(self) -> Steps[None]:
+        yield from self._transfers.catch_up(replica := self._transfers.replica())
+        yield from self.take(replica)
+
+    def require(self) -> Steps[None]:
+        """A large table is downloaded only for a worker that turns out to need all of it."""
+        if self.phase is SyncPhase.MISSING:
+            yield from self._transfers.catch_up(replica := self._transfers.replica())
+            if self.phase is SyncPhase.MISSING and replica.version != self.version:
+                raise UsageError(
+                    f"sync has no base: state {self._transfers.inflight.name!r} was opened without `init` at "
+                    f"version {self.version}, and has moved on. Start from `await state.load_base(arrays)`."
+                )
+            yield from self.take(replica)
+
+    def take(self, replica: Replica) -> Steps[None]:
+        """Of two downloads that race, the first is the base."""
+        if self.phase is SyncPhase.MISSING:
+            self._replica = replica
+            self._rest()
+            if self._layout.has_narrow:
+                yield from self._compute(partial(self._local.rebase, list(replica.arrays)))
+
+    # Moving it
+
+    @contextmanager
+    def holding(self, arrays: Mapping[str, Array]) -> Iterator[None]:
+        self._local.bind(arrays)
+        try:
+            yield
+        finally:
+            self._local.release()
+            if self.phase is SyncPhase.AWAITED:
+                self.phase = SyncPhase.TRAVELLING
+
+    def send(self, push: m.Push, overlap: bool) -> Steps[None]:
+        """Begin a sync: send the caller's arrays minus the base."""
+        assert self.phase is SyncPhase.RESTING
+        synced = Synced(self._layout, self._settings, self._local, list(self._replica.arrays))
+        delta = Delta(push, self._replica)
+        if overlap and self._settings.codec.lossless and self._layout.has_narrow:
+            lane = self._transfers.lane
+            delta.on_commit = partial(lane.add, None, synced.fold_into_remainders, self._layout.elements)
+        self._replica.pause()
+        self._replica.restart()
+        self._sync = delta, synced
+        self.phase = SyncPhase.AWAITED
+        yield from self._transfers.send(delta, synced.pieces, synced.fill)
+        synced.encoded()
+
+    @property
+    def is_moving(self) -> bool:
+        return self.phase not in (SyncPhase.RESTING, SyncPhase.MISSING)
+
+    @property
+    def can_land(self) -> bool:
+        """Whether `land` has work to do, and need not wait for the round or its patch."""
+        if self._sync is None:
+            return self.phase is SyncPhase.RELOADING
+        receipt = self._sync[0].receipt
+        return bool(
+            self._transfers.inflight.failure or (receipt and (receipt.error or self._replica.complete))
+        )
+
+    def land(self) -> Steps[Error | None]:
+        """Bring the base to rest. Returns the refusal of the sync that was in flight, if there was one."""
+        if self._sync is None:
+            if self.phase is SyncPhase.RELOADING:
+                yield from self.reload()
+            return None
+        delta, synced = self._sync
+        receipt = yield from self._transfers.verdict(delta)
+        if receipt.error == m.STALE:
+            yield from self.reload()
+            dropped = "This worker's delta was %s, so it was dropped, and version %d was loaded."
+            logger.warning(dropped, receipt.text, self.version)
+            return None
+        if not receipt.error:
+            overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless
+            landing = Landing(self._settings.codec, self._local, synced.sent, overwrites)
+            yield from self._transfers.receive(self._replica, landing)
+        self._rest()
+        return error_named(receipt.error, receipt.text) if receipt.error else None
+
+    def reload(self) -> Steps[None]:
+        """Overwrite the caller's arrays with the newest version."""
+        self.phase = SyncPhase.RELOADING
+        yield from self._transfers.catch_up(self._replica)
+        yield from self.load()
+        self._rest()
+
+    def load(self) -> Steps[None]:
+        """Overwrite the caller's arrays with the base."""
+        self._transfers.calls.enter("apply")
+        yield from self._compute(partial(self._local.load, list(self._replica.arrays)))
