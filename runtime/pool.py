@@ -1,15 +1,12 @@
 """The threads that run kernels."""
 
-import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from .cores import usable_cores
+
 _MOST_THREADS = 8  # kernels are bound by memory, so more do not help
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Pool:
