@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .messages import Death
+from .notices import SHELL_NAMES
 
 GRACE_SECONDS = 8.0
 LINGER_SECONDS = 2.0  # for what a process leaves running
@@ -17,7 +18,7 @@ REDRAW_SECONDS = 5.0
 
 # Leads the process group. Its stdin closes when the agent dies, even of SIGKILL, and then it ends the group.
 # It also keeps the group's id taken, so a late signal cannot hit a stranger.
-_GUARD = "trap '' TERM INT HUP; echo; read line; kill -TERM 0; sleep 5; kill -KILL 0"
+_GUARD = f"trap '' TERM INT HUP {SHELL_NAMES}; echo; read line; kill -TERM 0; sleep 5; kill -KILL 0"
 
 
 class Lines:
@@ -75,6 +76,10 @@ class Child:
         if self._guard.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, number)
+
+    def notify(self, number: int) -> None:
+        """Unlike `signal`, this spares the rest of the group, which has no handler for it."""
+        self._process.send_signal(number)
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):

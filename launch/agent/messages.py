@@ -120,6 +120,12 @@ class Terminate(AgentOrder):
     name: str
 
 
+class Notify(AgentOrder):
+    """Pass a signal on to the workers."""
+
+    notice: str  # its name, since the numbers differ between systems
+
+
 class Death(Struct, frozen=True):
     code: int  # negative for a signal
     last_line: str = ""  # of stderr
@@ -127,7 +133,7 @@ class Death(Struct, frozen=True):
 
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks
-    | Put | Get | Exists | Remove | Start | Terminate
+    | Put | Get | Exists | Remove | Start | Terminate | Notify
 )  # fmt: skip
 
 

@@ -21,9 +21,10 @@ import msgspec
 
 from ...protocol.errors import Error, UsageError
 from ...protocol.status import Status
-from ...runtime.pool import usable_cores
 from . import messages
 from .children import GRACE_SECONDS, Child
+from .environment import environment_for
+from .notices import NoticeRelay
 from .probe import ProbeServer, try_probes
 from .transfer import all_files, read_pieces, write_pieces
 
@@ -44,6 +45,7 @@ class Agent:
         self._probe_servers: list[ProbeServer] = []
         self._downloads: dict[bytes, Iterator[list[messages.FilePiece]]] = {}
         self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
+        self._notices = NoticeRelay(self._notify)
         self._closing = False
         self._heard_at = time.monotonic()
         fits = len(tempfile.gettempdirb()) <= MAX_TEMPORARY_PATH_BYTES
@@ -54,6 +56,7 @@ class Agent:
     def serve(self, leased: bool) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._ending.put(None))
+        self._notices.start()
         client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
         hostname = socket.gethostname()
         scratch = str(self._scratch)
@@ -143,14 +146,17 @@ class Agent:
                 return self._run(order)
             case messages.Terminate(name) if child := self._children.get(name):
                 child.signal(signal.SIGTERM)
+            case messages.Notify(notice):
+                self._notices.hear(signal.Signals[notice])
         return None
 
+    def _notify(self, number: int) -> None:
+        with self._starting:
+            for child in self._children.values():
+                child.notify(number)
+
     def _run(self, order: messages.Start) -> messages.Death:
-        environment = os.environb | {os.fsencode(name): value for name, value in order.environment.items()}
-        environment.pop(b"SYNCLINE_KEY", None)  # an invite has all that is needed
-        if order.neighbours > 1:
-            # OpenBLAS, MKL and PyTorch all go by this one, and each has a name of its own that overrides it.
-            environment.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, usable_cores() // order.neighbours))
+        environment = environment_for(order)
         program = os.fsencode(sys.executable) if order.argv[0] == messages.PYTHON else order.argv[0]
         with self._starting:
             if self._closing:

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ...protocol.errors import UsageError
-from ..agent.transfer import working_files
+from ..agent.transfer import WorkingFiles
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
 from ..run.directory import Record
@@ -31,7 +31,10 @@ async def check_hosts(plan: Plan) -> None:
 
 def _without_copying(plan: Plan) -> Plan:
     """A check leaves nothing on the hosts. What would be copied is looked for here."""
-    files = working_files(Path.cwd())
+    working = WorkingFiles(Path.cwd())
+    for note in working.notes:
+        print(printable(note))
+    files = working.files
     script = os.fsdecode(plan.command[0]) if plan.command else ""
     if script.endswith(".py") and not os.path.isabs(script) and Path(os.path.abspath(script)) not in files:
         raise UsageError(f"{script} is not among the files that --copy sends from {Path.cwd()}.")

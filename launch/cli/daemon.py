@@ -7,6 +7,7 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ...nodes.broker.service import Broker
+from ..agent.notices import NOTICES
 from .heap import tune_heap
 
 logger = logging.getLogger("syncline")
@@ -40,6 +41,8 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             logger.info("Stopping on %s.", number.name)
             task.cancel()
 
+    for number in NOTICES:  # Slurm may send the workers' signal to every process of the job
+        signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with suppress(asyncio.CancelledError), ExitStack() as stack:

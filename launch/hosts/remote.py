@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import signal
 import sys
 from collections.abc import Awaitable, Iterable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 from ...protocol.errors import Error, UnreachableError, UsageError
@@ -13,7 +14,7 @@ from ..agent.transfer import read_pieces
 from ..transcript import Transcript
 from . import slurm, ssh
 from .hostfile import HostEntry
-from .pipe import AGENT, AgentPipe, last_line
+from .pipe import AGENT, AgentPipe, HostLostError, last_line
 from .plan import Plan
 
 
@@ -38,8 +39,7 @@ class Remote:
         pipe = AgentPipe(self._transcript)
         agent = [sys.executable, *AGENT]
         if self.over_ssh:
-            command = ssh.agent_command(self.host, self._plan.ssh_config)
-            await pipe.open(command, partial(ssh.explain, self.host))
+            await ssh.start_agent(pipe, self.host, self._plan.ssh_config)
         elif self.is_local:
             await pipe.open([os.path.expanduser(self.host.python or agent[0]), *agent[1:]], last_line)
         else:
@@ -85,6 +85,10 @@ class Remote:
         async with self._writing:  # an agent writes one file at a time into a directory
             await self.pipe.tell(messages.Put(os.fsencode(self.pipe.hello.scratch), [piece]))
         return f"{self.pipe.hello.scratch}/{name}"
+
+    async def notify(self, notice: signal.Signals) -> None:
+        with suppress(HostLostError):
+            await self.pipe.tell(messages.Notify(notice.name))
 
     async def attempt(self, step: Awaitable[object]) -> None:
         """Note a failure instead of raising it, so that one pass finds every host's problems."""

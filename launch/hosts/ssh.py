@@ -1,33 +1,91 @@
-"""Commands for the system's ssh, so that ~/.ssh/config, jump hosts and agents work."""
+"""Logins through the system's ssh, so that ~/.ssh/config, jump hosts and agents work."""
 
 import asyncio
 import os
+import random
+import re
 import shlex
 import sys
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from ...protocol.errors import Error, UnreachableError
-from ..agent.probe import LOOPBACK
+from ...protocol.errors import UnreachableError
+from . import borrowing
 from .hostfile import HostEntry
-from .pipe import AGENT, HELLO_SECONDS, PipedProcess, last_line
+from .pipe import AGENT, AgentPipe, last_line
+from .ssh_route import Route, find_route
 
-RETRY_SECONDS = 2.0
+# sshd begins to turn connections away when 10 have not logged in yet, and other people log in too.
+LOGINS_AT_ONCE = 8
+RETRY_SECONDS = (0.2, 0.4, 0.8, 1.6, 3.2, 3.2, 3.2, 3.2, 3.2)  # at most; each wait is drawn at random
 
-_SETTINGS = (
-    "BatchMode=yes",
-    "ConnectTimeout=10",
-    "RemoteCommand=none",  # an alias may start tmux, and ssh then refuses any other command
-    "ServerAliveInterval=5",
-    "ServerAliveCountMax=4",
-)
 _NO_PYTHON = "syncline found no Python"
 _OWN_PYTHON = "give the host python=PATH in a hostfile"
+_CLOSED_AT_ONCE = re.compile(r"_exchange_identification: |Connection (closed|reset) by \S+ port \d+\s*\Z")
+# When a jump host fails, these come before the last line, which only says that the connection closed.
+_CAUSES = re.compile(
+    r"^(ssh: |channel \d+: open failed|Host key verification failed|.*Permission denied \().*", re.MULTILINE
+)
+
+_turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
-def _ssh(host: HostEntry, config: str | None, *options: str) -> list[str]:
-    settings = [f"-o{setting}" for setting in _SETTINGS]
-    return ["ssh", "-T", *(["-F", config] if config else []), *settings, *options, "--", host.name]
+class LoginError(UnreachableError):
+    """Its text is for the user, and `stderr` is what ssh and the host wrote."""
+
+    def __init__(self, text: str, stderr: str) -> None:
+        super().__init__(text)
+        self.stderr = stderr
+
+
+async def start_agent(pipe: AgentPipe, host: HostEntry, config: str | None) -> None:
+    route = await find_route(host.name, config)
+
+    def fail(stderr: str) -> str:
+        raise LoginError(explain(host, stderr), stderr)
+
+    async def connect(master: str | None) -> None:
+        argv = route.command(_agent_command(host), master)
+        await pipe.open(borrowing.watched(argv) if master else argv, fail)
+
+    await log_in(route, connect)
+
+
+async def log_in(route: Route, connect: Callable[[str | None], Awaitable[None]]) -> None:
+    """Call `connect` for a connection of our own, and failing that with the socket of the user's master.
+
+    Our own notices a lost host, and does not end with the user's terminal. But where a login needs a second
+    factor, a master is the only way in.
+    """
+    try:
+        await _in_turn(route, connect)
+    except LoginError:
+        if not (route.master and os.path.exists(route.master)):
+            raise
+        await connect(route.master)
+
+
+async def _in_turn(route: Route, connect: Callable[[None], Awaitable[None]]) -> None:
+    turns = _turns.setdefault((asyncio.get_running_loop(), route.entrance), asyncio.Semaphore(LOGINS_AT_ONCE))
+    async with turns:
+        for seconds in RETRY_SECONDS:
+            try:
+                return await connect(None)
+            except LoginError as error:
+                if not _was_turned_away(error.stderr):
+                    raise
+            await asyncio.sleep(random.uniform(seconds / 4, seconds))
+        await connect(None)
+
+
+def _was_turned_away(stderr: str) -> bool:
+    return bool(_CLOSED_AT_ONCE.search(stderr)) and not _cause(stderr)
+
+
+def _cause(stderr: str) -> str:
+    found = _CAUSES.search(stderr) if _CLOSED_AT_ONCE.search(stderr) else None
+    return found[0].strip() if found else ""
 
 
 def here_and_at_home(path: str) -> list[str]:
@@ -37,7 +95,7 @@ def here_and_at_home(path: str) -> list[str]:
     return [path]
 
 
-def agent_command(host: HostEntry, config: str | None) -> list[str]:
+def _agent_command(host: HostEntry) -> str:
     """Only the Python's path passes through the remote shell. All else goes over the agent's stdin."""
     pythons = [host.python] if host.python else [*here_and_at_home(sys.executable), "python3"]
     words = [f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path) for path in pythons]
@@ -46,12 +104,12 @@ def agent_command(host: HostEntry, config: str | None) -> list[str]:
         f'exec "$python" {" ".join(AGENT)} --leased; done; echo {_NO_PYTHON} >&2'
     )
     # The login shell may be csh or fish.
-    return [*_ssh(host, config), f"exec /bin/sh -c {shlex.quote(script)}"]
+    return f"exec /bin/sh -c {shlex.quote(script)}"
 
 
 def explain(host: HostEntry, stderr: str) -> str:
     """Why an agent did not start. A banner may come before the line that matters."""
-    line = last_line(stderr)
+    line = _cause(stderr) or last_line(stderr)
     if _NO_PYTHON in line:
         missing = host.python or "python3 on the PATH that ssh gives"
         return f"there is no {missing}. Install it, or {_OWN_PYTHON}."
@@ -59,6 +117,8 @@ def explain(host: HostEntry, stderr: str) -> str:
         return f"{host.python or 'python3'} is older than Python 3.11. Install a newer one, or {_OWN_PYTHON}."
     if "No module named 'syncline" in line or "No module named syncline" in line:
         return f"syncline is not installed for {line.partition(':')[0]}. Install it, or {_OWN_PYTHON}."
+    if _was_turned_away(stderr):
+        return f"sshd, there or on a jump host, keeps closing the connection. See its MaxStartups. ({line})"
     if "Host key verification failed" in line:
         return f"ssh does not trust its host key. Run `ssh {host.name}` once to see it."
     if "Permission denied (" in line:
@@ -68,56 +128,4 @@ def explain(host: HostEntry, stderr: str) -> str:
 
 async def real_name(host: HostEntry, config: str | None) -> str:
     """The name behind an alias."""
-    process = await asyncio.create_subprocess_exec(
-        *_ssh(host, config, "-G"), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.DEVNULL
-    )
-    settings = dict(
-        line.partition(" ")[::2] for line in os.fsdecode((await process.communicate())[0]).split("\n")
-    )
-    return settings.get("hostname", host.machine)
-
-
-class Tunnel:
-    """A loopback port at one end of an ssh connection that leads to one at the other. It mends itself."""
-
-    def __init__(
-        self, host: HostEntry, config: str | None, *, from_host: bool, entrance: int, target: int
-    ) -> None:
-        forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
-        # cat ends with its stdin, so the tunnel cannot outlive the launcher.
-        self._argv = [*_ssh(host, config, "-oExitOnForwardFailure=yes", *forward), "exec cat"]
-        self._piped: PipedProcess | None = None
-        self._reconnecting: asyncio.Task[None] | None = None
-
-    async def open(self) -> None:
-        await self._connect()
-        self._reconnecting = asyncio.create_task(self._keep())
-
-    async def close(self) -> None:
-        if self._reconnecting:
-            self._reconnecting.cancel()
-        await self._end()
-
-    async def _end(self) -> str:
-        piped = self._piped
-        self._piped = None
-        return await piped.end(0) if piped else ""
-
-    async def _connect(self) -> None:
-        piped = PipedProcess()
-        await piped.start(self._argv)
-        self._piped = piped
-        piped.stdin.write(b"tunnel is open\n")
-        try:
-            await asyncio.wait_for(piped.stdout.readuntil(b"tunnel is open\n"), HELLO_SECONDS)
-        except (EOFError, TimeoutError):
-            raise UnreachableError(f"ssh cannot open a tunnel. {last_line(await self._end())}") from None
-
-    async def _keep(self) -> None:
-        while True:
-            if self._piped:
-                await self._piped.stdout.read()
-                await self._end()
-            await asyncio.sleep(RETRY_SECONDS)
-            with suppress(Error):
-                await self._connect()
+    return (await find_route(host.name, config)).hostname or host.machine

@@ -17,6 +17,7 @@ from typing import Any
 from ...protocol.errors import Error, UsageError
 from ...runtime.net.keys import Keys
 from ..agent import messages
+from ..agent.notices import NOTICES
 from ..agent.serve import ranks_in, status_at, stop_at
 from ..hosts.pipe import HostLostError
 from ..hosts.plan import Plan
@@ -88,6 +89,12 @@ class Launcher:
             under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
             for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
                 asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+            for number in NOTICES:
+                asyncio.get_running_loop().add_signal_handler(number, self._pass_on, number)
+
+    def _pass_on(self, notice: signal.Signals) -> None:
+        for remote in self._survey.remotes:
+            self._spawn(remote.notify(notice))
 
     async def _supervise(self) -> Ending:
         plan = self._plan

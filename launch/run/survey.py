@@ -10,10 +10,11 @@ from msgspec import structs
 from ...protocol.errors import Error, UnreachableError
 from ..agent import messages
 from ..agent.probe import LOOPBACK, ProbeServer, own_address_towards, try_probes
-from ..agent.transfer import working_files
+from ..agent.transfer import WorkingFiles
 from ..hosts import ssh
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, disconnect
+from ..hosts.tunnel import Tunnel
 from ..transcript import Transcript
 from .directory import Record
 from .stores import disk_of
@@ -35,7 +36,7 @@ class Survey:
     def __init__(self, plan: Plan, record: Record, transcript: Transcript | None = None) -> None:
         self._plan = plan
         self._record = record
-        self._tunnels: list[ssh.Tunnel] = []
+        self._tunnels: list[Tunnel] = []
         self._probes: dict[Remote, messages.Probe] = {}
         self.remotes = [Remote(plan, host, transcript) for host in plan.hosts]
         self.leader = self.remotes[0]
@@ -50,7 +51,9 @@ class Survey:
     async def take(self) -> None:
         """Leaves what is wrong in each remote's `problems`."""
         if self._plan.copy and any(remote.over_ssh for remote in self.remotes):
-            self.files = working_files(Path.cwd())
+            working = WorkingFiles(Path.cwd())
+            self.files = working.files
+            self.notes += working.notes
         await asyncio.gather(*(remote.attempt(self._prepare(remote)) for remote in self.remotes))
         if self._plan.invite:
             await asyncio.gather(*(remote.attempt(self._list_ranks(remote)) for remote in self._reached))
@@ -244,7 +247,7 @@ class Survey:
         self.routes[remote] = f"tcp://{LOOPBACK}:{port}"
 
     async def _open_tunnel(self, remote: Remote, *, from_host: bool, entrance: int, target: int) -> None:
-        tunnel = ssh.Tunnel(
+        tunnel = Tunnel(
             remote.host, self._plan.ssh_config, from_host=from_host, entrance=entrance, target=target
         )
         self._tunnels.append(tunnel)

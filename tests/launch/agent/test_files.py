@@ -41,14 +41,14 @@ def test_a_copy_leaves_out_environments_runs_and_what_git_ignores(tmp_path):
     make(tmp_path, *wanted, "env/pyvenv.cfg", "old/run.lock", "old/key", ".syncline/a/key", "data/big")
     (tmp_path / ".gitignore").write_text("data/\n")
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
-    assert set(transfer.working_files(tmp_path)) == {tmp_path / name for name in wanted}
+    assert set(transfer.WorkingFiles(tmp_path).files) == {tmp_path / name for name in wanted}
 
 
 def test_a_directory_too_large_to_copy_is_refused(tmp_path):
     make(tmp_path, "data")
     os.truncate(tmp_path / "data", transfer.MAX_COPY_BYTES + 1)
     with pytest.raises(UsageError, match="too much for --copy"):
-        transfer.working_files(tmp_path)
+        transfer.WorkingFiles(tmp_path)
 
 
 @pytest.mark.parametrize("size", [0, 1, transfer.BATCH_BYTES, 2 * transfer.BATCH_BYTES + 1])

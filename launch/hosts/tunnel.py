@@ -1,0 +1,87 @@
+"""A port that is forwarded over ssh."""
+
+import asyncio
+import tempfile
+from contextlib import suppress
+
+from ...protocol.errors import Error, UnreachableError
+from ..agent.probe import LOOPBACK
+from . import borrowing
+from .hostfile import HostEntry
+from .pipe import HELLO_SECONDS, PipedProcess, last_line
+from .ssh import LoginError, log_in
+from .ssh_route import Route, control_command, find_route
+
+RETRY_SECONDS = 2.0
+
+_GREETING = b"tunnel is open\n"
+_CAT = "exec cat"  # it ends with its stdin, so the tunnel cannot outlive the launcher
+
+
+class Tunnel:
+    """A loopback port at one end of an ssh connection that leads to one at the other. It mends itself.
+
+    ssh drops the forwardings of the user's config only together with those of its command line. So the
+    connection is made with none, and is then asked for this one through a master's socket.
+    """
+
+    def __init__(
+        self, host: HostEntry, config: str | None, *, from_host: bool, entrance: int, target: int
+    ) -> None:
+        self._host = host
+        self._config = config
+        self._forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
+        self._carrier: PipedProcess | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self._dig()
+        self._keeper = asyncio.create_task(self._keep())
+
+    async def close(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+        await self._end()
+
+    async def _end(self) -> str:
+        carrier = self._carrier
+        self._carrier = None
+        return await carrier.end(0) if carrier else ""
+
+    async def _dig(self) -> None:
+        route = await find_route(self._host.name, self._config)
+        # The path of a socket is short, and TMPDIR may not be.
+        with tempfile.TemporaryDirectory(prefix="syncline-", dir="/tmp") as directory:
+            await log_in(route, lambda master: self._connect(route, master, f"{directory}/ssh"))
+
+    async def _connect(self, route: Route, master: str | None, own_socket: str) -> None:
+        if master:
+            cancel = control_command(master, "cancel", *self._forward)
+            argv = borrowing.watched(route.command(_CAT, master), afterwards=cancel)
+        else:
+            argv = route.command(_CAT, own_socket, "-M")
+        carrier = PipedProcess()
+        await carrier.start(argv)
+        self._carrier = carrier
+        carrier.stdin.write(_GREETING)
+        try:
+            await asyncio.wait_for(carrier.stdout.readuntil(_GREETING), HELLO_SECONDS)
+        except (EOFError, TimeoutError):
+            stderr = await self._end()
+            raise LoginError(f"ssh cannot open a tunnel. {last_line(stderr)}", stderr) from None
+        request = PipedProcess()
+        await request.start(control_command(master or own_socket, "forward", *self._forward))
+        stderr = await request.end(HELLO_SECONDS)
+        if request.process.returncode != 0:
+            await self._end()
+            cause = stderr.strip().partition("\n")[0].strip()
+            raise UnreachableError(f"ssh cannot open a tunnel. Does sshd allow TCP forwarding? ({cause})")
+
+    async def _keep(self) -> None:
+        while True:
+            if self._carrier:
+                await self._carrier.stdout.read()
+                await self._end()
+            await asyncio.sleep(RETRY_SECONDS)
+            with suppress(Error):
+                await self._dig()
