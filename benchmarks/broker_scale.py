@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import syncline
-from syncline.nodes.broker.recovery import JOURNAL_BYTES, MERGED_ELEMENTS
+from syncline.nodes.broker.checkpoints import JOURNAL_BYTES, MERGED_ELEMENTS
 
 MB = 1_000_000
 RESTARTS = 3
