@@ -21,6 +21,13 @@ class Wire(Protocol):
 
     def send(self, frame: Frame) -> None: ...
 
+    def arrived_bytes(self) -> int:
+        """All that has arrived, with the start of a frame that is not whole yet. 0 if that is unknown."""
+
+    def close(self) -> None: ...
+
+
+class Subscription(Protocol):
     def close(self) -> None: ...
 
 
@@ -59,5 +66,5 @@ class WorkerHost(Host, Protocol):
     def is_here(self, address: str) -> bool:
         """Whether an address is known to be this machine's."""
 
-    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Wire:
+    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Subscription:
         """Listen to a broker's announcements."""

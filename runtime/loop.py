@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import zmq
 
 from ..protocol.frames import Frame
-from .host import Hangup, Wire
+from .host import Hangup, Subscription, Wire
 from .net.addresses import split_address
 from .net.dialling import Dealer, Subscriber
 from .net.keys import Credentials
@@ -130,7 +130,7 @@ class LoopHost(ProcessResources):
                 return True
         return False
 
-    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Wire:
+    def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Subscription:
         return Subscriber(
             self._thread.context, self._loop, address, self._credentials, partial(self.guarded, on_hint)
         )

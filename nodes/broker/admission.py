@@ -45,12 +45,14 @@ class Admission:
         host: Host,
         owner: PeerOwner,
         reply: Callable[[Hashable, Frame], None],
+        arrived_bytes: Callable[[Hashable], int],
         traffic: Traffic,
         backlog: Callable[[], int],
     ) -> None:
         self._host = host
         self._owner = owner
         self._reply = reply
+        self._arrived_bytes = arrived_bytes
         self._traffic = traffic
         self._backlog = backlog  # bytes of uploads that wait in memory for the disk
         self._by_route: dict[Hashable, Peer] = {}
@@ -85,8 +87,9 @@ class Admission:
             self._drop(peer)
 
     def beat(self) -> None:
-        for peer in list(self._by_route.values()):
-            if not peer.channel.beat():
+        backlogged = {who for (_, who), peer in self._by_identity.items() if peer.channel.backlogged}
+        for (_, who), peer in list(self._by_identity.items()):
+            if not peer.channel.beat(excused=who in backlogged):
                 self._drop(peer)
 
     def drop_all(self) -> None:
@@ -108,7 +111,10 @@ class Admission:
             if older.hello.pid == hello.pid and older.hello.attempt >= hello.attempt:
                 raise ProtocolError()
             self._drop(older, returning=True)
-        channel = Channel(partial(self._reply, route), self._traffic, bulk=hello.link == "data")
+        arrived_bytes = partial(self._arrived_bytes, route)
+        channel = Channel(
+            partial(self._reply, route), arrived_bytes, self._traffic, bulk=hello.link == "data"
+        )
         channel.heard(hello, size)
         peer = Peer(route, hello, channel, self._host.now())
         self._owner.peer_up(peer)

@@ -28,6 +28,9 @@ class BrokerHost(Host, Protocol):
     def reply(self, route: Hashable, frame: Frame) -> None:
         """Send on an accepted connection. If it is closed, `BrokerCore.lost` is called soon."""
 
+    def arrived_bytes(self, route: Hashable) -> int:
+        """As `Wire.arrived_bytes`, for an accepted connection."""
+
     def announce(self, frame: Frame) -> None: ...
 
     def spill(self, record: Frame, done: Callable[[Extent], None]) -> None: ...
@@ -67,7 +70,9 @@ class BrokerCore:
         self._disk = disk
         self._started = host.now()
         self._traffic = Traffic()
-        self._admission = Admission(host, self, host.reply, self._traffic, lambda: shard.unwritten_bytes)
+        self._admission = Admission(
+            host, self, host.reply, host.arrived_bytes, self._traffic, lambda: shard.unwritten_bytes
+        )
         self._greeting = Welcome(
             config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce
         )

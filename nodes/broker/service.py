@@ -203,6 +203,9 @@ class _Service(LoopHost):
             self.call_at(0, partial(self.core.lost, route))
         self.stopwatch.charge("send", time.perf_counter() - started)
 
+    def arrived_bytes(self, route: Hashable) -> int:
+        return self._listener.arrived_bytes(route)
+
     def announce(self, frame: Frame) -> None:
         if self._stage is not _ServiceStage.RELEASED:
             self._listener.announce(frame)

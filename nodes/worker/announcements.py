@@ -6,7 +6,7 @@ from contextlib import suppress
 from ...protocol.errors import ProtocolError
 from ...protocol.frames import Frame, decode
 from ...protocol.messages import Announce
-from ...runtime.host import Wire, WorkerHost
+from ...runtime.host import Subscription, WorkerHost
 
 
 class Announcements:
@@ -19,7 +19,7 @@ class Announcements:
         self._heard = heard
         self._wanted = False
         self._address: str | None = None
-        self._wire: Wire | None = None
+        self._wire: Subscription | None = None
 
     def want(self) -> None:
         if not self._wanted:

@@ -205,7 +205,7 @@ class Links:
 
     def link_down(self, link: Link, fatal: Error | None) -> None:
         if link is self.control:
-            # Data links notice silence much later, so they go with it.
+            # What ended it has probably ended the data links too.
             for shard in list(self.data):
                 self._drop_shard(shard)
         else:
@@ -296,8 +296,10 @@ class Links:
             return
         now = self.host.now()
         self._plan_beat()
-        for link in [self.control, *self.data.values()]:
-            link.beat()
+        links = [self.control, *self.data.values()]
+        backlogged = any(link.backlogged for link in links)
+        for link in links:
+            link.beat(excused=backlogged)
         self._judge_outage()
         if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
             self.control.send(m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received))

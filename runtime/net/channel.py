@@ -10,6 +10,8 @@ from ...protocol.messages import Message, Ping
 BEATS = 15  # per liveness timeout; silence is counted in beats, so a stalled process blames no peer
 WINDOW_BYTES = 16 << 20  # covers 1 Gbit/s with a round trip of 100 ms
 FIRST_CREDIT = 1 << 20
+_BULK_PING_BEATS = 3
+_UNCOUNTED_BEATS = 8 * BEATS  # where the wire counts no bytes, one large frame is a long silence
 
 
 @dataclass
@@ -19,16 +21,39 @@ class Traffic:
 
 
 class Channel:
-    def __init__(self, transmit: Callable[[Frame], None], traffic: Traffic, *, bulk: bool) -> None:
+    """Sends frames in order as credit allows, and judges whether the peer is still there.
+
+    Any message is a sign of life. So is part of one, since a slow link may take minutes over a frame: while
+    the peer's pings are overdue, each beat asks `arrived_bytes` whether anything moves. A link that moves
+    with its pings overdue is *backlogged*, and its siblings may be stuck in the same queue.
+    """
+
+    def __init__(
+        self,
+        transmit: Callable[[Frame], None],
+        arrived_bytes: Callable[[], int],
+        traffic: Traffic,
+        *,
+        bulk: bool,
+    ) -> None:
         self._transmit = transmit
+        self._arrived_bytes = arrived_bytes
         self._traffic = traffic
-        # One large frame on a slow link is a long silence. Control links carry none, so they judge liveness.
-        self._patience, self._ping_every = (8 * BEATS, 5) if bulk else (BEATS, 1)
+        self._bulk = bulk
+        self._ping_every = _BULK_PING_BEATS if bulk else 1
         self._queue: deque[Frame] = deque()
-        self._sent = self._received = self._acknowledged = self._reported = self._beats = 0
+        # Bytes of messages other than pings:
+        self._sent = 0
+        self._received = 0
+        self._acknowledged = 0  # of those sent, by the peer's last ping
+        self._reported = 0  # of those received, in this end's last ping
         self._credit = FIRST_CREDIT
         self.window = WINDOW_BYTES
-        self.silent_beats = 0
+        self._beats = 0
+        self._silent_beats = 0
+        self._unpinged_beats = 0
+        self._arrived: int | None = None  # at the last beat, if pings were overdue then and still are
+        self.backlogged = False  # as of the last beat
 
     @property
     def delivered(self) -> bool:
@@ -50,8 +75,10 @@ class Channel:
 
     def heard(self, message: Message, size: int) -> bool:
         """Count a received message. False if a ping shows that one went missing."""
-        self.silent_beats = 0
+        self._silent_beats = 0
         if isinstance(message, Ping):
+            self._unpinged_beats = 0
+            self._arrived = None
             self._credit = message.credit
             self._acknowledged = message.received
             self._flush()
@@ -77,10 +104,20 @@ class Channel:
         self._reported = self._received
         self._transmit(encode(Ping(self._sent, self._received, self._received + self.window)))
 
-    def beat(self) -> bool:
-        """False once the peer has been silent for too long."""
+    def beat(self, excused: bool = False) -> bool:
+        """False once the peer has been silent for too long. `excused`: another link to it is backlogged."""
         self._beats += 1
-        self.silent_beats += 1
         if self._beats % self._ping_every == 0:
             self.ping()
-        return self.silent_beats <= self._patience
+        self._unpinged_beats += 1
+        before = self._arrived
+        if self._unpinged_beats > self._ping_every:
+            self._arrived = self._arrived_bytes()
+        self.backlogged = before is not None and self._arrived != before
+        self._silent_beats = 0 if self.backlogged or excused else self._silent_beats + 1
+        return self._silent_beats <= self._patience()
+
+    def _patience(self) -> int:
+        if self._bulk and self._arrived is not None and self._arrived < self._received:
+            return _UNCOUNTED_BEATS
+        return BEATS + self._ping_every - 1  # a whole timeout from when the next ping was due

@@ -15,6 +15,8 @@ from ...protocol.frames import Frame
 from ..host import Hangup
 from .addresses import split_address
 from .buffers import sendable
+from .descriptors import Descriptor, arrived_bytes, describe
+from .forks import withhold
 from .keys import Credentials, public_key
 from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
 from .tcp import Tuner
@@ -29,6 +31,43 @@ def _secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
         socket.curve_serverkey = credentials.broker_public.encode()
         socket.curve_secretkey = credentials.secret.encode()
         socket.curve_publickey = public_key(credentials.secret).encode()
+
+
+class _Monitor:
+    """Follows a dialling socket's events, to know the descriptor of its connection and keep it from forks."""
+
+    def __init__(
+        self,
+        context: Context,
+        loop: asyncio.AbstractEventLoop,
+        watched: zmq.Socket[bytes],
+        on_event: Callable[[int], None],
+    ) -> None:
+        self._watched = watched
+        self._on_event = on_event
+        self.descriptor: Descriptor | None = None
+        self._socket = make_socket(context, zmq.PAIR, "", -1)
+        watched.monitor(place := f"inproc://monitor-{next(_monitors)}")
+        self._socket.connect(place)
+        self._reader = SocketReader(loop, self._socket, self._read)
+
+    def _read(self) -> None:
+        event, value = next_event(self._socket)
+        if event == zmq.EVENT_DISCONNECTED:
+            self.descriptor = None
+        if event != zmq.EVENT_CONNECTED:
+            return self._on_event(event)
+        self.descriptor = describe(value)
+        # The number may be another socket's by now. If so, the end of ours was reported before it closed.
+        self._reader.drain(sys.maxsize)
+        if self.descriptor:
+            withhold(self.descriptor)
+
+    def close(self) -> None:
+        self.descriptor = None
+        self._reader.stop()
+        self._watched.monitor(None, 0)
+        self._socket.close()
 
 
 class _Stage(Enum):
@@ -65,16 +104,12 @@ class Dealer:
         self._socket = socket = make_socket(context, zmq.DEALER, address, _LARGEST_REPLY_BYTES)
         socket.reconnect_ivl = -1
         socket.connect_timeout = 3000
-        socket.tcp_maxrt = 20_000
         socket.sndhwm = socket.rcvhwm = 0  # byte credits bound the queues
         _secure(socket, credentials)
-        self._monitor = make_socket(context, zmq.PAIR, "", -1)
-        socket.monitor(place := f"inproc://monitor-{next(_monitors)}")
-        self._monitor.connect(place)
+        self._monitor = _Monitor(context, loop, socket, self._note)
         self._started = loop.time()
         self._stage = _Stage.CONNECTING
         self._reader = SocketReader(loop, socket, self._read)
-        self._events = SocketReader(loop, self._monitor, self._read_event)
         try:
             socket.connect(address)
         except zmq.ZMQError as error:
@@ -89,13 +124,14 @@ class Dealer:
         finally:
             self._reader.look_again()
 
+    def arrived_bytes(self) -> int:
+        return arrived_bytes(self._monitor.descriptor)
+
     def close(self) -> None:
         if self._stage is not _Stage.CLOSED:
             linger = LINGER_MS if self._stage is _Stage.CONNECTED else 0
             self._stage = _Stage.CLOSED
             self._reader.stop()
-            self._events.stop()
-            self._socket.monitor(None, 0)
             self._monitor.close()
             self._socket.close(linger)
 
@@ -104,8 +140,7 @@ class Dealer:
         self._tuner.heard(frame, self._shards)
         self._on_frame(frame.buffer)
 
-    def _read_event(self) -> None:
-        event, _ = next_event(self._monitor)
+    def _note(self, event: int) -> None:
         if self._stage is _Stage.ENDED:
             return
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -164,6 +199,7 @@ class Subscriber:
         socket.reconnect_ivl_max = 10_000  # behind a firewall or a tunnel, this port never answers
         _secure(socket, credentials)
         socket.subscribe(b"")
+        self._monitor = _Monitor(context, loop, socket, lambda event: None)
         with suppress(zmq.ZMQError):
             socket.connect(address)
         self._reader = SocketReader(loop, socket, self._read)
@@ -171,9 +207,7 @@ class Subscriber:
     def _read(self) -> None:
         self._on_hint(self._socket.recv(DONTWAIT))
 
-    def send(self, frame: Frame) -> None:
-        raise NotImplementedError("a subscriber only listens")
-
     def close(self) -> None:
         self._reader.stop()
+        self._monitor.close()
         self._socket.close()

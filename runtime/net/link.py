@@ -62,6 +62,10 @@ class Link:
     def delivered(self) -> bool:
         return self._channel is not None and self._channel.delivered
 
+    @property
+    def backlogged(self) -> bool:
+        return self._channel is not None and self._channel.backlogged
+
     def send(self, message: Message) -> None:
         """Dropped while the link is down: the owner sends what still matters when it comes up."""
         if self.up and self._channel:
@@ -71,8 +75,8 @@ class Link:
         if self.up and self._channel:
             self._channel.send_frame(frame)
 
-    def beat(self) -> None:
-        if self._channel and not self._channel.beat():
+    def beat(self, excused: bool = False) -> None:
+        if self._channel and not self._channel.beat(excused):
             self.reset(Hangup.SILENT)
 
     def close(self) -> None:
@@ -109,7 +113,9 @@ class Link:
             return
         hello = self._hello()
         self._wire = self._host.dial(self.address, self._receive, self.reset)
-        self._channel = Channel(self._wire.send, self._traffic, bulk=hello.link == "data")
+        self._channel = Channel(
+            self._wire.send, self._wire.arrived_bytes, self._traffic, bulk=hello.link == "data"
+        )
         self._state = LinkState.GREETING
         self._channel.send(hello)
         self._channel.ping()

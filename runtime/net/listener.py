@@ -8,6 +8,8 @@ import os
 import socket as plain
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -16,6 +18,8 @@ from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
 from .addresses import is_wildcard, split_address
 from .buffers import sendable
+from .descriptors import Descriptor, arrived_bytes, describe
+from .forks import withhold_port
 from .keys import Keys, public_key
 from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
 from .tcp import Tuner, accept_unpaced
@@ -53,7 +57,14 @@ def as_seen_from(peer: str, address: str) -> str:
     return f"tcp://{host}:{split_address(address)[1]}"
 
 
+class _Accepted(NamedTuple):
+    descriptor: Descriptor | None
+    tuner: Tuner
+
+
 class Listener:
+    """Listens from its making until `close`, and reads from `start`. A route names one connection."""
+
     def __init__(
         self,
         context: Context,
@@ -70,6 +81,7 @@ class Listener:
         self._sockets: list[zmq.Socket[bytes]] = []
         self._files: list[str] = []
         self._reader: SocketReader | None = None
+        self._accepted: dict[Hashable, _Accepted] = {}  # by route; ZeroMQ does not say when one closes
         self.announce_address = ""
         try:
             if keys:
@@ -82,10 +94,7 @@ class Listener:
             self._router.router_mandatory = 1
             self._router.sndhwm = _QUEUED_REPLIES
             self._router.backlog = 4096
-            with self._router.get_monitor_socket(zmq.EVENT_LISTENING) as events:
-                self.address = self._bind(self._router, address)
-                accept_unpaced(next_event(events)[1])
-                self._router.disable_monitor()
+            self.address = self._bind(self._router, address)
             if announce_port is not None:
                 self._publisher = self._server(zmq.PUB, address, 4096)
                 if address.startswith("ipc://"):
@@ -112,7 +121,7 @@ class Listener:
         try:
             if path and _is_taken(path):  # ZeroMQ would replace the file without a word
                 raise zmq.ZMQError(errno.EADDRINUSE)
-            socket.bind(address)
+            withhold_port(self._context, partial(_listen, socket, address))
         except zmq.ZMQError as error:
             if error.errno == errno.EADDRINUSE:
                 cause = "it is already in use. Stop what listens there, or choose another port with --bind."
@@ -131,24 +140,32 @@ class Listener:
         self._gate.send_multipart([b"1.0", request[1], b"200" if known else b"400", b"", b"", b""])
 
     def start(self, on_frame: Callable[[Hashable, Frame], None], shards: Callable[[], int]) -> None:
-        tuners: dict[bytes, Tuner] = {}
-
         def read() -> None:
             route = router.recv(DONTWAIT)
             frame = router.recv(DONTWAIT, copy=False)
             whole = not frame.more
             while frame.more:
                 frame = router.recv(DONTWAIT, copy=False)
-            if (tuner := tuners.get(route)) is None:
-                if len(tuners) > _REMEMBERED_ROUTES:
-                    tuners.clear()  # most have closed, and the others are measured again
-                tuner = tuners[route] = Tuner()
-            tuner.heard(frame, shards())
+            accepted = self._accepted.get(route) or self._remember(route, frame)
+            accepted.tuner.heard(frame, shards())
             on_frame(route, frame.buffer if whole else b"")
 
         router = self._router
         self._reader = SocketReader(self._loop, router, read)
         self._readers.append(self._reader)
+
+    def _remember(self, route: bytes, frame: zmq.Frame) -> _Accepted:
+        if len(self._accepted) > _REMEMBERED_ROUTES:
+            self._accepted.clear()  # most have closed, and the others come back with their next frame
+        descriptor = None
+        with suppress(zmq.ZMQError):
+            descriptor = describe(int(frame.get(zmq.SRCFD)))
+        self._accepted[route] = _Accepted(descriptor, Tuner())
+        return self._accepted[route]
+
+    def arrived_bytes(self, route: Hashable) -> int:
+        accepted = self._accepted.get(route)
+        return arrived_bytes(accepted.descriptor) if accepted else 0
 
     def reply(self, route: Hashable, frame: Frame) -> bool:
         """False if that connection has closed, or is hopelessly behind."""
@@ -177,6 +194,16 @@ class Listener:
         for path in self._files:
             with suppress(OSError):
                 os.unlink(path)
+
+
+def _listen(socket: zmq.Socket[bytes], address: str) -> int:
+    """Returns the listening descriptor."""
+    with socket.get_monitor_socket(zmq.EVENT_LISTENING) as events:
+        socket.bind(address)
+        _, listening = next_event(events)
+        socket.disable_monitor()
+    accept_unpaced(listening)
+    return listening
 
 
 def _is_taken(path: str) -> bool:

@@ -43,7 +43,11 @@ class _Route:
     server_closed = False
 
     def __init__(self, outcomes):
-        self.down, self._outcomes = self, outcomes
+        self.up = self.down = self
+        self._outcomes = outcomes
+
+    def arrived_bytes(self):
+        return 0
 
     def send(self, frame):
         message = decode(frame)

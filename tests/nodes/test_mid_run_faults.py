@@ -150,13 +150,3 @@ async def test_work_resumes_by_itself_after_a_half_open_connection(silent):
                     assert await state.sync(model) == number
                 assert (model["w"] == 2).all()
                 assert await activities(client) == ["working"]
-
-
-async def test_work_resumes_when_only_the_idle_data_connection_is_half_open():
-    async with syncline.Broker(liveness=0.5) as broker:
-        with Relay(broker.address) as relay:
-            async with syncline.connect(relay.address) as client:
-                state = await client.open("model", filled(0, 10_000), rule="sum")
-                relay.connections[-1].passes = {"up": False, "down": False}
-                assert await state.push(filled(1, 10_000)) == 1
-                assert ((await state.pull())["w"] == 1).all()

@@ -239,7 +239,7 @@ def test_nobody_is_evicted_while_one_sync_outlasts_five_liveness_timeouts(world,
 
 
 @pytest.mark.parametrize("direction", ["up", "down", "up down"])
-@pytest.mark.parametrize(("links", "allowed"), [("control", 17), ("data", 122), ("control data", 17)])
+@pytest.mark.parametrize(("links", "allowed"), [("control", 17), ("data", 19), ("control data", 17)])
 def test_work_resumes_by_itself_after_a_connection_is_half_open(world, links, allowed, direction):
     a = Member(world, "a", rule="sum")
     for link, connection in zip(["control", "data"], world.network.connections_of(a), strict=True):

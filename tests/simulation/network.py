@@ -16,6 +16,8 @@ class Network:
         self.listeners = {}  # address -> broker
         self.connections = {}  # used as an ordered set
         self.bytes_per_second = {}  # process name -> the rate of each of its connections
+        self.tunnelled = set()  # names whose connections share one queue each way, and so that rate too
+        self.tunnels_busy_until = {}  # (name, direction) -> time
         self.tap = lambda pipe, frame: [frame]  # sees each frame sent, and says which travel instead
         self.numbers = count()
         self._apart_until = {}
@@ -70,10 +72,13 @@ class _Subscription:
 class Pipe:
     """One direction of a connection."""
 
-    def __init__(self, connection, arrive):
+    def __init__(self, connection, direction, arrive):
         self.connection, self._arrive = connection, arrive
+        self._tunnel = connection.client.name, direction
         self._network, self._clock = connection.network, connection.network.clock
-        self._queue = deque()
+        self._queue = deque()  # (item, its size, when it will have arrived, the rate)
+        self._whole_bytes = 0
+        self._arrived_bytes = 0
         self._busy_until = 0.0
         self.stalled_until = 0.0
         self.swallows = False
@@ -85,22 +90,37 @@ class Pipe:
     def put(self, item, size=0):
         if not self.swallows:
             self._busy_until = max(self._busy_until, self._clock.now + self._clock.moment("network"))
-            if rate := self._network.bytes_per_second.get(self.connection.client.name):
-                self._busy_until += size / rate
-            self._queue.append(item)
+            name = self.connection.client.name
+            tunnels = self._network.tunnels_busy_until if name in self._network.tunnelled else {}
+            if rate := self._network.bytes_per_second.get(name, 0):
+                self._busy_until = max(self._busy_until, tunnels.get(self._tunnel, 0.0)) + size / rate
+                tunnels[self._tunnel] = self._busy_until
+            self._queue.append((item, size, self._busy_until, rate))
             self._clock.at(self._busy_until, self._deliver)
+
+    def arrived_bytes(self):
+        """With as much of the first frame in the queue as its rate has brought."""
+        if self._queue and self._held_until() <= self._clock.now:
+            _, size, due, rate = self._queue[0]
+            part = min(size, int(size - (due - self._clock.now) * rate)) if rate else 0
+            self._arrived_bytes = max(self._arrived_bytes, self._whole_bytes + part)
+        return max(self._arrived_bytes, self._whole_bytes)
 
     def lose_tail(self):
         for _ in range(self._clock.random.randint(0, len(self._queue))):
             self._queue.pop()
             self._clock.fired["lost tail"] += 1
 
+    def _held_until(self):
+        return max(self.stalled_until, self._network.apart_until(*self.connection.names))
+
     def _deliver(self):
-        held_until = max(self.stalled_until, self._network.apart_until(*self.connection.names))
-        if held_until > self._clock.now:
+        if (held_until := self._held_until()) > self._clock.now:
             self._clock.at(held_until, self._deliver)
         elif self._queue:
-            self._arrive(self._queue.popleft())
+            item, size, _, _ = self._queue.popleft()
+            self._whole_bytes += size
+            self._arrive(item)
 
 
 class Connection:
@@ -112,7 +132,8 @@ class Connection:
         self.server, self.number = None, next(network.numbers)
         self._on_frame, self._on_hangup = on_frame, on_hangup
         self._client_closed = self.server_closed = False
-        self.up, self.down = Pipe(self, self._reach_server), Pipe(self, self._reach_client)
+        self.up = Pipe(self, "up", self._reach_server)
+        self.down = Pipe(self, "down", self._reach_client)
         network.connections[self] = None
         self.up.put(_OPEN)
         client.call_at(network.clock.now + _CONNECT_SECONDS, self._time_out)
@@ -120,6 +141,9 @@ class Connection:
     def send(self, frame):
         if not self._client_closed:
             self.up.send(frame)
+
+    def arrived_bytes(self):
+        return self.down.arrived_bytes()
 
     def close(self):
         self._client_closed = True

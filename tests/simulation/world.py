@@ -95,6 +95,9 @@ class Broker(Process):
         else:
             route.down.send(frame)
 
+    def arrived_bytes(self, route):
+        return route.up.arrived_bytes()
+
     def announce(self, frame):
         self.network.announce(self, frame)
 

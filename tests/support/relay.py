@@ -3,6 +3,7 @@
 import math
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from syncline.runtime.net.addresses import split_address
@@ -15,7 +16,10 @@ class _Connection:
 
 
 class Relay:
-    """`up` is towards the broker. Once `allowance` bytes have gone up, every connection freezes."""
+    """`up` is towards the broker. Once `allowance` bytes have gone up, every connection freezes.
+
+    `bytes_per_second` slows each connection, each way.
+    """
 
     def __init__(self, target, record=False):
         self._target, self._record = split_address(target), record
@@ -23,6 +27,7 @@ class Relay:
         self.address = f"tcp://127.0.0.1:{self._server.getsockname()[1]}"
         self.connections, self.heard = [], []
         self.allowance = math.inf
+        self.bytes_per_second = math.inf
         self._threads = []
 
     def __enter__(self):
@@ -68,11 +73,15 @@ class Relay:
                 self._spawn(self._pump, connection, "up", near, far)
                 self._spawn(self._pump, connection, "down", far, near)
 
+    def _portion(self):
+        return int(min(1 << 16, self.bytes_per_second / 50))
+
     def _pump(self, connection, direction, source, sink):
         self.heard.append(stream := bytearray())
         with suppress(OSError):
-            while (data := source.recv(1 << 16)) and connection.passes[direction]:
+            while (data := source.recv(self._portion())) and connection.passes[direction]:
                 sink.sendall(data)
+                time.sleep(len(data) / self.bytes_per_second)
                 stream += data * self._record
                 self.allowance -= len(data) * (direction == "up")
                 if self.allowance <= 0:
