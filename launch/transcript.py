@@ -1,22 +1,20 @@
 """The output of a run: prefixed on the console, and kept in files."""
 
-import asyncio
+import logging
 import os
-import queue
-import re
 import shutil
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ..runtime.events import LogLine
 from .agent.messages import Output
+from .spool import Spool
 from .terminal import printable
 
 EVERYTHING = "all.log"
-MAX_BACKLOG = 16  # batches of lines that the console has not taken yet
 
 
 def worker_name(rank: int) -> str:
@@ -43,60 +41,62 @@ def replay(path: Path, may_grow: Callable[[], bool]) -> bool:
 
 
 class Transcript:
+    """Owns the run's log files and the console. Neither can hold up the run, or end it."""
+
     def __init__(self, logs: Path, verbose: bool = True) -> None:
         self._logs = logs
         self._verbose = verbose
-        self._full = False
-        # By the name of a process: takes its stdout, which then stays off the console.
-        self.readers: dict[str, Callable[[str], None]] = {}
-        # A console that blocks, like a pager, must hold up the output but not the supervision.
-        self._backlog: queue.SimpleQueue[tuple[bool, bytes] | None] = queue.SimpleQueue()
-        self._printer = threading.Thread(target=self._print, daemon=True)
-        self._printer.start()
+        self._complaints: set[str] = set()
+        self._stderr = Spool(2, logs, lambda error: None)
+        # One spool for one file, so that its lines keep their order.
+        self._stdout = self._stderr if os.path.sameopenfile(1, 2) else Spool(1, logs, self._stdout_failed)
 
     def say(self, text: str, always: bool = False) -> None:
         line = f"syncline: {printable(text)}\n".encode()
         self._keep(self._logs / EVERYTHING, line)
         self._keep(log_file(self._logs, "launcher"), time.strftime("%F %T ").encode() + line)
         if always or self._verbose:
-            self._backlog.put((True, line))
+            self._stderr.put(line)
 
-    async def relay(self, output: Output) -> None:
-        prefix = f"[{output.name.removeprefix('rank ')}] ".encode()
-        text = b"".join(prefix + line + b"\n" for line in output.lines)
-        self._keep(log_file(self._logs, output.name), b"\n".join(output.lines) + b"\n")
+    def worker_output(self, rank: int, output: Output) -> None:
+        text = self._keep_lines(output.name, str(rank), output.lines)
+        (self._stderr if output.is_stderr else self._stdout).put(text)
+
+    def broker_output(self, output: Output) -> None:
+        text = self._keep_lines(output.name, output.name, output.lines)
+        if self._verbose and output.is_stderr:
+            self._stderr.put(text)
+
+    def broker_log(self, name: str, line: LogLine) -> None:
+        text = self._keep_lines(name, name, [line.text])
+        if self._verbose and line.level != logging.INFO:  # its routine stays in its log
+            self._stderr.put(text)
+
+    def wait(self, seconds: float | None) -> None:
+        """Until the console has everything."""
+        self._stdout.wait(seconds)
+        self._stderr.wait(seconds)
+
+    def _keep_lines(self, name: str, prefix: str, lines: list[bytes]) -> bytes:
+        """Returns them with their prefix."""
+        text = b"".join(b"[%s] %s\n" % (prefix.encode(), line) for line in lines)
+        self._keep(log_file(self._logs, name), b"\n".join(lines) + b"\n")
         self._keep(self._logs / EVERYTHING, text)
-        if not output.is_stderr and (reader := self.readers.get(output.name)):
-            for line in output.lines:
-                reader(line.decode(errors="replace"))
-        elif output.name.startswith("rank "):
-            self._backlog.put((output.is_stderr, text))
-        elif self._verbose:  # a broker's routine stays in its log
-            self._backlog.put((True, re.sub(rb"(?m)^\[[^]]*\] \S+ INFO .*\n", b"", text)))
-        while self._backlog.qsize() > MAX_BACKLOG:
-            await asyncio.sleep(0.005)
-
-    async def drain(self) -> None:
-        while self._backlog.qsize():
-            await asyncio.sleep(0.005)
-
-    def close(self, seconds: float | None) -> None:
-        """Wait until the console has everything."""
-        self._backlog.put(None)
-        self._printer.join(seconds)
+        return text
 
     def _keep(self, path: Path, text: bytes) -> None:
         try:
             with path.open("ab") as file:
                 file.write(text)
-        except OSError as error:  # no reason to end the training
-            if not self._full:
-                self._full = True
-                self.say(f"Cannot write {path}: {error.strerror}. The logs will have gaps.", always=True)
+        except OSError as error:
+            self._complain_once("logs", f"Cannot write {path}: {error.strerror}. The logs will have gaps.")
 
-    def _print(self) -> None:
-        while entry := self._backlog.get():
-            is_stderr, text = entry
-            with suppress(OSError):  # the run outlives a closed pipe
-                while text:
-                    text = text[os.write(2 if is_stderr else 1, text) :]
+    def _stdout_failed(self, error: OSError) -> None:
+        if not isinstance(error, BrokenPipeError):  # its reader has seen enough
+            text = f"Cannot write to stdout: {error.strerror}. `syncline logs` prints the workers' output."
+            self._complain_once("stdout", text)
+
+    def _complain_once(self, topic: str, text: str) -> None:
+        if topic not in self._complaints:
+            self._complaints.add(topic)
+            self.say(text, always=True)

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...runtime.events import ProcessEvent
+
 # Starts every line from an agent, which tells it from whatever a login script prints.
 MARK = b"\x1fsyncline "
 MAX_LINE_BYTES = 32 << 20
@@ -107,6 +109,13 @@ class Remove(AgentOrder):
     directory: bytes
 
 
+class WriteSecret(AgentOrder):
+    """Answers the path of a private file with this text, in the scratch directory."""
+
+    name: str
+    text: str
+
+
 class Start(AgentOrder):
     """Answers a `Death`, when the process has ended."""
 
@@ -114,6 +123,7 @@ class Start(AgentOrder):
     argv: list[bytes]
     environment: dict[str, bytes]
     neighbours: int = 1  # processes that share the cores, this one included
+    is_worker: bool = True
 
 
 class Terminate(AgentOrder):
@@ -126,6 +136,12 @@ class Notify(AgentOrder):
     notice: str  # its name, since the numbers differ between systems
 
 
+class EndWorkers(AgentOrder):
+    """Signal every worker's process group, and start no more workers."""
+
+    signal: str  # its name, as in `Notify`
+
+
 class Death(Struct, frozen=True):
     code: int  # negative for a signal
     last_line: str = ""  # of stderr
@@ -133,7 +149,7 @@ class Death(Struct, frozen=True):
 
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks
-    | Put | Get | Exists | Remove | Start | Terminate | Notify
+    | Put | Get | Exists | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
 )  # fmt: skip
 
 
@@ -163,7 +179,14 @@ class Output(Struct, tag=True):
     lines: list[bytes]
 
 
-AgentReport = AgentHello | Answer | Output
+class Told(Struct, tag=True):
+    """An event from a process. Like its output, it comes before its `Death`."""
+
+    name: str
+    event: ProcessEvent
+
+
+AgentReport = AgentHello | Answer | Output | Told
 
 
 def encode(message: Struct) -> bytes:

@@ -13,13 +13,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
 
-from ...protocol.errors import Error, UsageError
+from ...protocol.errors import Error, StorageError, UsageError
 from ...protocol.status import Status
 from . import messages
 from .children import GRACE_SECONDS, Child
@@ -35,17 +36,26 @@ _REPLACED = "replaced"
 
 
 class Agent:
+    """Owns the run's processes on this host, and a scratch directory that stays locked while any may live.
+
+    Each order is obeyed on a thread of its own. `_starting` guards the processes, so that none starts unseen
+    by what ends them.
+    """
+
     def __init__(self) -> None:
         self._reports = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._reporting = threading.Lock()
         self._starting = threading.Lock()
         self._children: dict[str, Child] = {}
+        self._workers: set[str] = set()  # the names of those that are no brokers
+        self._workers_ended = threading.Event()
         self._followers: set[threading.Thread] = set()
         self._probe_servers: list[ProbeServer] = []
         self._downloads: dict[bytes, Iterator[list[messages.FilePiece]]] = {}
-        self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._notices = NoticeRelay(self._notify)
+        # A signal, or None for the end of stdin. This queue is safe in a signal handler.
+        self._ending: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._closing = False
         self._heard_at = time.monotonic()
         fits = len(tempfile.gettempdirb()) <= MAX_TEMPORARY_PATH_BYTES
@@ -55,7 +65,7 @@ class Agent:
 
     def serve(self, leased: bool) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._ending.put(None))
+            signal.signal(number, lambda number, _: self._ending.put(number))
         self._notices.start()
         client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""]
         hostname = socket.gethostname()
@@ -68,21 +78,19 @@ class Agent:
             if leased and time.monotonic() - self._heard_at > messages.LEASE_SECONDS:
                 break
             with suppress(queue.Empty):
-                self._ending.get(timeout=0.5)
-                break
+                # systemd signals all of a run at once, and then the launcher decides what ends when.
+                if self._ending.get(timeout=0.5) is None or not self._workers_ended.wait(1):
+                    break
 
     def close(self) -> None:
         with self._starting:
             self._closing = True
-            children = list(self._children.values())
+            workers = [child for name, child in self._children.items() if name in self._workers]
+            brokers = [child for child in self._children.values() if child not in workers]
             followers = list(self._followers)
         deadline = time.monotonic() + GRACE_SECONDS
-        for child in children:
-            child.signal(signal.SIGTERM)
-        for child in children:
-            child.wait(deadline - time.monotonic())
-        for child in children:
-            child.signal(signal.SIGKILL)
+        _end(workers, deadline)  # first, since they may need a broker to close
+        _end(brokers, max(deadline, time.monotonic() + 2))
         shutil.rmtree(self._scratch, ignore_errors=True)
         deadline = time.monotonic() + 2
         for follower in followers:  # for the last lines, if anyone still reads them
@@ -142,6 +150,14 @@ class Agent:
                 return _path(directory).is_dir() and any(_path(directory).iterdir())
             case messages.Remove(directory):
                 shutil.rmtree(_path(directory), ignore_errors=True)
+            case messages.WriteSecret(name, text):
+                with self._starting:
+                    return _write_secret(self._scratch / name, text.encode())
+            case messages.EndWorkers(name):
+                with self._starting:
+                    self._workers_ended.set()
+                    for worker in self._workers & self._children.keys():
+                        self._children[worker].signal(signal.Signals[name])
             case messages.Start():
                 return self._run(order)
             case messages.Terminate(name) if child := self._children.get(name):
@@ -161,13 +177,22 @@ class Agent:
         with self._starting:
             if self._closing:
                 raise Error("The agent is ending.")
+            if order.is_worker and self._workers_ended.is_set():
+                return messages.Death(-signal.SIGTERM)
+            fifo = self._scratch / f"events of {order.name}"
             try:
-                child = Child([program, *order.argv[1:]], environment, self._lock)
+                child = Child([program, *order.argv[1:]], environment, self._lock, fifo)
             except OSError as error:
-                return messages.Death(126, f"Cannot start {os.fsdecode(program)!r}: {error.strerror}.")
+                where = "" if fifo.exists() else f" in {self._scratch}"
+                return messages.Death(126, f"Cannot start {os.fsdecode(program)!r}: {error.strerror}{where}.")
+            if order.is_worker:
+                self._workers.add(order.name)
             self._children[order.name] = child
             self._followers.add(threading.current_thread())
-        death = child.follow(lambda *output: self._report(messages.Output(order.name, *output)))
+        death = child.follow(
+            lambda *output: self._report(messages.Output(order.name, *output)),
+            lambda event: self._report(messages.Told(order.name, event)),
+        )
         with self._starting:
             del self._children[order.name]
             self._followers.remove(threading.current_thread())
@@ -190,6 +215,29 @@ async def stop_at(invite: str, timeout: float) -> None:
 
 def ranks_in(status: Status) -> list[int]:
     return sorted({worker.rank for state in status.states for worker in state.workers})
+
+
+def _end(children: list[Child], deadline: float) -> None:
+    for child in children:
+        child.signal(signal.SIGTERM)
+    for child in children:
+        child.wait(deadline - time.monotonic())
+    for child in children:
+        child.signal(signal.SIGKILL)
+
+
+def _write_secret(path: Path, text: bytes) -> bytes:
+    """A file that is there already is left alone, so that a restart needs no room on the disk."""
+    try:
+        if not (path.exists() and path.read_bytes() == text):
+            path.parent.mkdir(0o700, exist_ok=True)  # old temporary files may have been cleared away
+            with open(path, "wb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(text)
+    except OSError as error:
+        raise StorageError(
+            f"cannot write {path}: {error.strerror}. Make room there, or set TMPDIR on that host."
+        ) from None
+    return os.fsencode(path)
 
 
 def _path(text: bytes) -> Path:

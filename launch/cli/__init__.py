@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from enum import StrEnum
 from typing import Annotated
@@ -9,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.errors import Error
+from ...runtime.events import LOG_VARIABLE, LogLine, tell_launcher
 from ..terminal import complain
 from . import broker, demo, export, invite, run, status, stop
 
@@ -24,6 +26,12 @@ class LogLevel(StrEnum):
     info = "info"
     warning = "warning"
     error = "error"
+
+
+class _LauncherHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).encode(errors="backslashreplace").splitlines():
+            tell_launcher(LogLine(record.levelno, line[:2000]))
 
 
 def _print_version(asked: bool) -> None:
@@ -45,7 +53,7 @@ def _configure(
     ] = False,
 ) -> None:
     """Train one model on many machines over ordinary networks."""
-    handler = logging.StreamHandler()
+    handler = _LauncherHandler() if LOG_VARIABLE in os.environ else logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("syncline")
     logger.addHandler(handler)

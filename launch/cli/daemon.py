@@ -7,6 +7,8 @@ import signal
 from contextlib import ExitStack, suppress
 
 from ...nodes.broker.service import Broker
+from ...protocol.errors import Error
+from ...runtime.events import Listening, StopBegun, StopDone, tell_launcher
 from ..agent.notices import NOTICES
 from .heap import tune_heap
 
@@ -55,12 +57,21 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             if metrics is not None:
                 exporter.report(broker.status)
             print(f"listening on {broker.address}", flush=True)
+            tell_launcher(Listening())
+            stack.callback(asyncio.create_task(_report_a_stop(broker)).cancel)
             try:
                 await broker.wait_stopped()
-                with suppress(OSError):  # whoever read the first line may have gone
-                    print("stopped by a client", flush=True)  # so a launcher does not restart it
+                tell_launcher(StopDone())
+                with suppress(OSError, Error):  # whoever read the first line may have gone
+                    print("stopped by a client", flush=True)
             except asyncio.CancelledError:
                 task.uncancel()
             finally:
                 closing = True
     return received
+
+
+async def _report_a_stop(broker: Broker) -> None:
+    while not broker.stopping:
+        await asyncio.sleep(0.5)
+    tell_launcher(StopBegun())

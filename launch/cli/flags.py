@@ -11,7 +11,7 @@ from msgspec import structs
 from ...protocol.errors import UsageError
 from ..hosts import slurm
 from ..hosts.hostfile import HostEntry, check_address, deal_workers, parse_hosts, read_hostfile
-from ..hosts.plan import Plan
+from ..hosts.plan import SHUTDOWN_SECONDS, Plan
 from .broker import broker as broker_command
 
 HERE = HostEntry("localhost")
@@ -26,6 +26,7 @@ class Flags:
     workers: int | None = None
     directory: Path | None = None
     restarts: int = 0
+    shutdown_timeout: int = SHUTDOWN_SECONDS
     volatile: bool = False
     env: list[str] | None = None
     hostfile: Path | None = None
@@ -61,6 +62,7 @@ def make_plan(flags: Flags) -> Plan:
         directory=str(flags.directory.expanduser()) if flags.directory else None,
         durable=not flags.volatile,
         restarts=flags.restarts,
+        shutdown_seconds=flags.shutdown_timeout,
         shards=flags.shards,
         port=flags.port,
         tunnel=flags.tunnel,

@@ -1,11 +1,13 @@
 """`syncline run`, `check` and `logs`: their flags."""
 
+import inspect
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ...protocol.errors import UsageError
+from ..hosts.plan import SHUTDOWN_SECONDS
 from .target import RunOption
 
 Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
@@ -55,6 +57,10 @@ def run(
     restarts: Annotated[
         int, typer.Option(min=0, metavar="N", help="The most restarts of any one process.")
     ] = 5,
+    shutdown_timeout: Annotated[
+        int,
+        typer.Option(min=0, max=86_400, metavar="SECONDS", help="From a worker's SIGTERM to its SIGKILL."),
+    ] = SHUTDOWN_SECONDS,
     detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
     volatile: Annotated[bool, typer.Option("--no-durable", help="Keep the states in memory only.")] = False,
     env: Annotated[
@@ -93,31 +99,21 @@ def run(
     raise typer.Exit(detached.detach(plan) if detach else Launcher(plan).launch())
 
 
-def check(
-    command: Command = None,
-    module: Module = False,
-    workers: Workers = None,
-    hostfile: Hostfile = None,
-    hosts: Hosts = None,
-    ssh_config: SshConfig = None,
-    copy: Copy = False,
-    broker: BrokerOption = None,
-    key: Key = None,
-    broker_host: BrokerHostOption = None,
-    advertise: Advertise = None,
-    port: Port = None,
-    tunnel: TunnelOption = False,
-    shards: Shards = None,
-    no_shard: NoShard = None,
-) -> None:
+def check(**flags: Any) -> None:
     """List every host's problems: ssh, Python, syncline's version, SCRIPT, and the way to the broker."""
-    flags = dict(locals())
     import asyncio
 
     from .check import check_hosts
     from .flags import Flags, make_plan
 
     asyncio.run(check_hosts(make_plan(Flags(**flags))))
+
+
+# `check` takes the flags of `run`, but for those that matter only once something runs.
+_RUN_ONLY = {"directory", "restarts", "shutdown_timeout", "detach", "volatile", "env", "broker_option"}
+check.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [flag for name, flag in inspect.signature(run).parameters.items() if name not in _RUN_ONLY]
+)
 
 
 def logs(

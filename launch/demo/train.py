@@ -1,7 +1,7 @@
 """`syncline demo`: plan the training, run the workers, and judge the model on images they never saw."""
 
 import math
-import re
+import os
 import sys
 import tempfile
 import time
@@ -17,14 +17,16 @@ from ...nodes.learners.datasets import Dataset
 from ...nodes.learners.mlp import MLP
 from ...protocol.codecs import make_codec
 from ...protocol.errors import UsageError
+from ...runtime.events import ProcessEvent, RoundDone
+from ..hosts.hostfile import HostEntry
+from ..hosts.plan import Plan
+from ..run.launcher import Launcher
 from ..status_view import make_console, timer_table
 from ..terminal import printable, show_bytes
-from .local import run_local
 from .worker import BATCH, DemoPlan, DemoReport
 
 HIDDEN = [256, 128, 100]
 ROUNDS = 150
-PROGRESS = re.compile(r"round (\d+) (loss \S+)$")
 
 
 def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
@@ -83,18 +85,25 @@ def _train(directory: Path, workers: int, rounds: int) -> int:
     with _progress_bar(console) as bar:
         task = bar.add_task("training", total=rounds, loss="")
 
-        def on_line(rank: int, line: str) -> None:
-            if not (progress := PROGRESS.match(line)):
-                print(line, file=sys.stderr)
-                return
-            done = int(progress[1])
-            bar.update(task, completed=done, loss=progress[2])
-            if bar.disable and done * 10 // rounds > (done - 1) * 10 // rounds:
-                print(f"round {done} of {rounds}, {progress[2]}", file=sys.stderr)
+        def show(event: ProcessEvent) -> None:
+            if isinstance(event, RoundDone):
+                done = event.version
+                loss = f"loss {math.nan if event.loss is None else event.loss:.3f}"
+                bar.update(task, completed=done, loss=loss)
+                if bar.disable and done * 10 // rounds > (done - 1) * 10 // rounds:
+                    print(f"round {done} of {rounds}, {loss}", file=sys.stderr)
 
         # -P keeps the current directory, which may hold a folder named syncline, off the workers' path.
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(directory)]
-        return run_local(command, workers, on_line)
+        plan = Plan(
+            hosts=[HostEntry("localhost", workers)],
+            command=list(map(os.fsencode, command)),
+            directory=str(directory / "run"),
+            durable=False,
+        )
+        launcher = Launcher(plan, verbose=False)
+        launcher.on_event = show
+        return launcher.launch()
 
 
 def _progress_bar(console: Console) -> Progress:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...nodes.learners.mlp import MLP
 from ...nodes.worker.client import connect
+from ...runtime.events import RoundDone, tell_launcher
 from ...runtime.ranks import rank, world_size
 from ...runtime.rules import DiLoCo
 
@@ -77,7 +78,7 @@ async def _train(directory: Path) -> None:
             await state.sync(model.parameters, weight=plan.steps_per_round * BATCH)
             syncs += 1
             if rank() == 0:
-                print(f"round {state.version} loss {loss:.3f}", flush=True)
+                tell_launcher(RoundDone(state.version, loss))
         if rank() == 0:
             np.savez(directory / "model.npz", allow_pickle=False, **await state.pull())
         bytes_in_all = client.bytes_sent + client.bytes_received

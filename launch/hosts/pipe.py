@@ -4,68 +4,92 @@ import asyncio
 import itertools
 import os
 import signal
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from ...protocol.errors import UnreachableError, UsageError, error_named
 from ..agent import messages
 from ..agent.children import GRACE_SECONDS
-from ..transcript import Transcript
 
 AGENT = ["-P", "-m", "syncline.launch.agent"]  # -P: a folder named syncline must not hide the package
 HELLO_SECONDS = 60.0
+STDERR_BYTES = 8192
 
 T = TypeVar("T")
+OnReport = Callable[[messages.Output | messages.Told], None]
 
 
 class HostLostError(UnreachableError):
     """The agent is gone, and with it all that it started."""
 
 
-class PipedProcess:
-    """A process that lives until its stdin closes, out of reach of the terminal's Ctrl-C."""
+class PipedProcess(asyncio.SubprocessProtocol):
+    """A process that lives until its stdin closes, out of reach of the terminal's Ctrl-C.
 
-    process: asyncio.subprocess.Process
+    Its end is its exit, not that of its pipes, which a helper of ssh's may hold open for much longer.
+    """
 
     async def start(self, argv: list[str]) -> None:
-        # A file, not a pipe: an ssh master that stays behind would keep a pipe open.
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self.stdout = asyncio.StreamReader(messages.MAX_LINE_BYTES)
+        self._stderr = b""
+        self._stderr_closed = asyncio.Event()
+        self._exited = asyncio.Event()
+        loop = asyncio.get_running_loop()
         try:
-            self.process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=self._stderr,
-                start_new_session=True,
-                limit=messages.MAX_LINE_BYTES,
-            )
+            self._transport, _ = await loop.subprocess_exec(lambda: self, *argv, start_new_session=True)
         except OSError as error:
-            self._stderr.close()
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}.") from None
-        assert self.process.stdin and self.process.stdout
-        self.stdin = self.process.stdin
-        self.stdout = self.process.stdout
+        self.stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+
+    @property
+    def returncode(self) -> int | None:
+        return self._transport.get_returncode()
 
     async def end(self, seconds: float) -> str:
-        """Returns the end of what it wrote to stderr."""
+        """Returns the end of what it wrote to stderr. Even if this is cancelled, the process is ended."""
         self.stdin.close()
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.process.wait(), seconds)
+            await _within(seconds, self._exited)
         finally:
-            if self.process.returncode is None:
-                with suppress(ProcessLookupError):  # terminate() may reap it behind asyncio's back
-                    os.kill(self.process.pid, signal.SIGTERM)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), 1)
-        with self._stderr:
-            self._stderr.seek(max(os.fstat(self._stderr.fileno()).st_size - 8192, 0))
-            return self._stderr.read().decode(errors="replace")
+            try:
+                if self.returncode is None:
+                    await self._terminate()
+                await _within(0.1, self._stderr_closed)
+            finally:
+                self._transport.close()
+        return self._stderr.decode(errors="replace")
+
+    async def _terminate(self) -> None:
+        pid = self._transport.get_pid()
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGTERM)  # terminate() may reap it behind asyncio's back
+            await _within(5, self._exited)
+            os.killpg(pid, signal.SIGTERM)  # ssh leaves a ProxyCommand behind
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 1:
+            self.stdout.feed_data(data)
+        else:
+            self._stderr = (self._stderr + data)[-STDERR_BYTES:]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self.stdout.feed_eof()
+        elif fd == 2:
+            self._stderr_closed.set()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+
+
+async def _within(seconds: float, event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def last_line(text: str) -> str:
@@ -73,10 +97,16 @@ def last_line(text: str) -> str:
 
 
 class AgentPipe:
+    """Owns the process that leads to one agent, and the orders that await their answers.
+
+    Reading never waits for anything else, so no answer is held up. Once lost it stays lost, and every order
+    raises `HostLostError`.
+    """
+
     hello: messages.AgentHello
 
-    def __init__(self, transcript: Transcript | None) -> None:
-        self._transcript = transcript
+    def __init__(self) -> None:
+        self._on_report: dict[str, OnReport] = {}  # by the name of a process
         self._piped = PipedProcess()
         self._ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[messages.Answer | None]] = {}
@@ -108,6 +138,11 @@ class AgentPipe:
     async def ask(self, order: messages.AnyOrder, kind: type[T]) -> T:
         return msgspec.convert(await self.tell(order), kind)
 
+    async def run(self, order: messages.Start, on_report: OnReport) -> messages.Death:
+        """If this is cancelled, the process goes on, and so do its reports."""
+        self._on_report[order.name] = on_report
+        return await self.ask(order, messages.Death)
+
     async def tell(self, order: messages.AnyOrder) -> Any:
         answer = None
         if self.is_open:
@@ -132,7 +167,7 @@ class AgentPipe:
         self.is_open = False
         self._pinger.cancel()
         try:
-            return last_line(await self._piped.end(GRACE_SECONDS + 3))
+            return last_line(await self._piped.end(GRACE_SECONDS + 5))
         finally:
             self._reader.cancel()
 
@@ -146,8 +181,8 @@ class AgentPipe:
     async def _read(self) -> None:
         try:
             while report := await self._receive():
-                if isinstance(report, messages.Output) and self._transcript:
-                    await self._transcript.relay(report)
+                if isinstance(report, messages.Output | messages.Told):
+                    self._on_report[report.name](report)
                 elif isinstance(report, messages.Answer):
                     self._settle(report.id, report)
         finally:

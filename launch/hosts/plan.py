@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from .hostfile import HostEntry
 
+SHUTDOWN_SECONDS = 60
+
 
 class Plan(Struct, frozen=True, kw_only=True):
     hosts: list[HostEntry]  # each with its number of workers as slots; the leader's comes first
@@ -16,6 +18,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     directory: str | None = None
     durable: bool = True
     restarts: int = 0
+    shutdown_seconds: float = SHUTDOWN_SECONDS
     shards: int | None = None
     port: int | None = None
     tunnel: bool = False

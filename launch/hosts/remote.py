@@ -11,7 +11,6 @@ from pathlib import Path
 from ...protocol.errors import Error, UnreachableError, UsageError
 from ..agent import messages
 from ..agent.transfer import read_pieces
-from ..transcript import Transcript
 from . import slurm, ssh
 from .hostfile import HostEntry
 from .pipe import AGENT, AgentPipe, HostLostError, last_line
@@ -19,24 +18,22 @@ from .plan import Plan
 
 
 class Remote:
-    def __init__(self, plan: Plan, host: HostEntry, transcript: Transcript | None = None) -> None:
+    def __init__(self, plan: Plan, host: HostEntry) -> None:
         self.host = host
         self.name = host.name
         self.is_local = plan.is_local(host)
         self.over_ssh = not plan.shares_files(host)
-        self.pipe = AgentPipe(transcript)
+        self.pipe = AgentPipe()
         self.directory = b""
         self.argv: list[bytes] = []
         self.problems: list[Error] = []
         self._plan = plan
-        self._transcript = transcript
         self._scratch: str | None = None
         self._connected = False
-        self._writing = asyncio.Lock()
 
     async def connect(self) -> None:
         """Start an agent, in place of any earlier one."""
-        pipe = AgentPipe(self._transcript)
+        pipe = AgentPipe()
         agent = [sys.executable, *AGENT]
         if self.over_ssh:
             await ssh.start_agent(pipe, self.host, self._plan.ssh_config)
@@ -81,10 +78,7 @@ class Remote:
 
     async def write_secret(self, name: str, text: str) -> str:
         """Returns the path of a private file that lasts as long as the agent."""
-        piece = messages.FilePiece(name.encode(), 0, text.encode(), 0o600, last=True)
-        async with self._writing:  # an agent writes one file at a time into a directory
-            await self.pipe.tell(messages.Put(os.fsencode(self.pipe.hello.scratch), [piece]))
-        return f"{self.pipe.hello.scratch}/{name}"
+        return os.fsdecode(await self.pipe.ask(messages.WriteSecret(name, text), bytes))
 
     async def notify(self, notice: signal.Signals) -> None:
         with suppress(HostLostError):

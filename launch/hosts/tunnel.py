@@ -31,24 +31,24 @@ class Tunnel:
         self._host = host
         self._config = config
         self._forward = ["-R" if from_host else "-L", f"{LOOPBACK}:{entrance}:{LOOPBACK}:{target}"]
-        self._carrier: PipedProcess | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._ssh: PipedProcess | None = None
+        self._reconnecting: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._dig()
-        self._keeper = asyncio.create_task(self._keep())
+        await self._log_in()
+        self._reconnecting = asyncio.create_task(self._keep())
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
+        if self._reconnecting:
+            self._reconnecting.cancel()
         await self._end()
 
     async def _end(self) -> str:
-        carrier = self._carrier
-        self._carrier = None
-        return await carrier.end(0) if carrier else ""
+        ssh = self._ssh
+        self._ssh = None
+        return await ssh.end(0) if ssh else ""
 
-    async def _dig(self) -> None:
+    async def _log_in(self) -> None:
         route = await find_route(self._host.name, self._config)
         # The path of a socket is short, and TMPDIR may not be.
         with tempfile.TemporaryDirectory(prefix="syncline-", dir="/tmp") as directory:
@@ -60,28 +60,28 @@ class Tunnel:
             argv = borrowing.watched(route.command(_CAT, master), afterwards=cancel)
         else:
             argv = route.command(_CAT, own_socket, "-M")
-        carrier = PipedProcess()
-        await carrier.start(argv)
-        self._carrier = carrier
-        carrier.stdin.write(_GREETING)
+        ssh = PipedProcess()
+        await ssh.start(argv)
+        self._ssh = ssh
+        ssh.stdin.write(_GREETING)
         try:
-            await asyncio.wait_for(carrier.stdout.readuntil(_GREETING), HELLO_SECONDS)
+            await asyncio.wait_for(ssh.stdout.readuntil(_GREETING), HELLO_SECONDS)
         except (EOFError, TimeoutError):
             stderr = await self._end()
             raise LoginError(f"ssh cannot open a tunnel. {last_line(stderr)}", stderr) from None
         request = PipedProcess()
         await request.start(control_command(master or own_socket, "forward", *self._forward))
         stderr = await request.end(HELLO_SECONDS)
-        if request.process.returncode != 0:
+        if request.returncode != 0:
             await self._end()
             cause = stderr.strip().partition("\n")[0].strip()
             raise UnreachableError(f"ssh cannot open a tunnel. Does sshd allow TCP forwarding? ({cause})")
 
     async def _keep(self) -> None:
         while True:
-            if self._carrier:
-                await self._carrier.stdout.read()
+            if self._ssh:
+                await self._ssh.stdout.read()
                 await self._end()
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(Error):
-                await self._dig()
+                await self._log_in()

@@ -23,7 +23,7 @@ def detach(plan: Plan) -> int:
             launcher.stdin.write(msgspec.json.encode(plan))  # it may hold secrets
             launcher.stdin.close()
             directory = launcher.stdout.read()
-    except KeyboardInterrupt:
+    except BaseException:
         launcher.terminate()
         raise
     if not directory:
@@ -43,8 +43,7 @@ def _serve(plan: Plan) -> int:
     launcher = Launcher(plan)
 
     async def let_go() -> None:
-        await launcher.transcript.drain()
-        await asyncio.sleep(0.01)
+        await asyncio.to_thread(launcher.transcript.wait, 5)
         os.dup2(nowhere, 2)
         os.write(result, os.fsencode(launcher.run.path))
         os.close(result)

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from ...protocol.errors import StorageError, UsageError
+from ...protocol.text import printable
 from ...runtime.storage.files import explained, write_atomically
 from ..hosts.hostfile import HostEntry
 
@@ -19,7 +20,7 @@ RUNS = Path(".syncline")
 FORMAT = 1
 STARTING_SECONDS = 10.0
 _LOCK = "run.lock"
-_OWN_FILES = {_LOCK, ".gitignore"}
+_OWN_FILES = (_LOCK, ".gitignore", "failure")
 
 
 class StorePath(Struct, frozen=True):
@@ -46,6 +47,7 @@ class RunDirectory:
         self.invite = self.path / "invite"
         self.fetched = self.path / "fetched"  # copies of other hosts' shards, until brokers start again
         self._record = self.path / "run.json"
+        self._failure = self.path / "failure"
         self._lock: int | None = None
 
     def exists(self) -> bool:
@@ -104,6 +106,7 @@ class RunDirectory:
             self.lock()
             os.utime(self.path / _LOCK)
             self.invite.unlink(missing_ok=True)
+            self._failure.unlink(missing_ok=True)
             self.logs.mkdir(0o700, exist_ok=True)
             (self.path / ".gitignore").write_text("*\n")  # the key is in here
 
@@ -115,12 +118,30 @@ class RunDirectory:
             if self.path.resolve() not in (entry.resolve() for entry in RUNS.iterdir()):
                 new_directory().symlink_to(self.path)
 
-    def discard_if_unused(self) -> None:
+    def note_failure(self, reason: str) -> None:
+        with suppress(StorageError):
+            self.put(self._failure, printable(reason))
+
+    def failure(self) -> str | None:
+        """Why the last start ended with an exit code other than 0, if it did."""
+        with suppress(FileNotFoundError):
+            return self._failure.read_text("utf-8").strip()
+        return None
+
+    def release(self) -> None:
+        with suppress(OSError):
+            self.invite.unlink()
+            # Brokers have served, and a reader that cannot see the lock may have fetched meanwhile.
+            shutil.rmtree(self.fetched)
+        self._discard_if_unused()
+        self.unlock()
+
+    def _discard_if_unused(self) -> None:
         if not self._record.exists() and not any(self.path.glob("shard-*")):
             shutil.rmtree(self.logs, ignore_errors=True)
             with suppress(OSError):
                 for name in _OWN_FILES:
-                    (self.path / name).unlink()
+                    (self.path / name).unlink(missing_ok=True)
                 self.path.rmdir()
 
 

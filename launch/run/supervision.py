@@ -4,20 +4,33 @@ import signal
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ...protocol.errors import UnreachableError
 from ..agent.messages import Death
 
 # An error this soon after a restart for an error is the script's own, and no passing fault.
 QUICK_SECONDS = 60.0
 HOST_PATIENCE_SECONDS = 600.0
 STOP_PATIENCE_SECONDS = 60.0
+# Less than the leader's own minute, so that the workers are ended before they lose it and raise.
+STOP_SHARD_PATIENCE_SECONDS = 50.0
 
 
 class Phase(Enum):
-    RUNNING = auto()  # or about to be
-    AWAY = auto()  # its host is lost
+    """Where one process is."""
+
+    STARTING = auto()  # a broker that does not serve yet
+    RUNNING = auto()  # or, for a worker, about to be
+    LEAVING = auto()  # a broker that was stopped, and is about to exit
+    AWAY = auto()  # its host is lost, or cannot start it
     DONE = auto()
     ABANDONED = auto()
+
+
+class RunStage(Enum):
+    """How far a client's stop has got."""
+
+    TRAINING = auto()
+    STOPPING = auto()  # the leader waits for the workers' last steps, so what dies is still restarted
+    STOPPED = auto()
 
 
 @dataclass(frozen=True)
@@ -26,15 +39,21 @@ class Ending:
     reason: str
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
     label: str  # "rank 1 on gpu-box"
     is_worker: bool
     restarts_allowed: int
     restarts: int = 0
-    phase: Phase = Phase.RUNNING
+    starts: int = 0
+    phase: Phase = field(init=False)
     since: float = 0.0
     failures: list[tuple[float, Death]] = field(default_factory=list)
+    is_dismissed: bool = False  # the launcher is ending it, so it is not restarted
+    missed_the_stop: bool = False  # a worker that found the broker gone
+
+    def __post_init__(self) -> None:
+        self.phase = Phase.RUNNING if self.is_worker else Phase.STARTING
 
 
 def describe(process: Process, death: Death) -> str:
@@ -49,41 +68,99 @@ def exit_code(death: Death) -> int:
     return 128 - death.code if death.code < 0 else death.code or 1
 
 
+def _stopped_without(brokers: list[Process]) -> Ending:
+    labels = ", ".join(broker.label for broker in brokers)
+    return Ending(
+        1,
+        f"Stopped while {labels} was down, so steps since the last sync are lost. "
+        "Bring it back to resume or export.",
+    )
+
+
 class Supervision:
+    """Owns every process's phase and budget of restarts, and the run's stage. The leader's process is first.
+
+    The first failure is final. Once the run has failed or is stopped, nothing starts.
+    """
+
     def __init__(self, processes: list[Process]) -> None:
         self._processes = processes
         self._workers = [process for process in processes if process.is_worker]
+        self._brokers = [process for process in processes if not process.is_worker]
         self._failure: Ending | None = None
-        self._stopped_at: float | None = None
-        self._brokers_dismissed = False
+        self._stage = RunStage.TRAINING
+        self._stage_since = 0.0
 
     @property
-    def is_stopping(self) -> bool:
-        return self._stopped_at is not None
+    def is_stopped(self) -> bool:
+        return self._stage is RunStage.STOPPED
+
+    @property
+    def all_serve(self) -> bool:
+        return all(broker.phase is Phase.RUNNING for broker in self._brokers)
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether workers that linger after a stop have had their time."""
+        return self.is_stopped and now - self._stage_since >= STOP_PATIENCE_SECONDS
+
+    def wants(self, process: Process) -> bool:
+        """Whether it should be started."""
+        return not (self._failure or self.is_stopped or process.is_dismissed)
 
     def started(self, process: Process, now: float) -> None:
-        process.phase = Phase.RUNNING
+        process.phase = Phase.RUNNING if process.is_worker else Phase.STARTING
         process.since = now
+        process.starts += 1
 
-    def stopped(self, now: float) -> None:
-        """A client has stopped the broker."""
-        if self._stopped_at is None and not self._brokers_dismissed:
-            self._stopped_at = now
+    def listening(self, broker: Process) -> None:
+        broker.phase = Phase.RUNNING
+
+    def blocked(self, process: Process, now: float) -> None:
+        """Its host cannot start it for now. That spends no restart."""
+        if process.phase is not Phase.AWAY:
+            process.phase = Phase.AWAY
+            process.since = now
+
+    def abandon(self, process: Process) -> None:
+        """It was waiting to start, and is no longer wanted."""
+        process.phase = Phase.ABANDONED
+
+    def stop_begun(self, now: float) -> None:
+        if self._stage is RunStage.TRAINING and not any(broker.is_dismissed for broker in self._brokers):
+            self._stage = RunStage.STOPPING
+            self._stage_since = now
+
+    def stop_done(self, broker: Process, now: float) -> None:
+        broker.phase = Phase.LEAVING
+        self.stop_begun(now)
+        if self._stage is RunStage.STOPPING:
+            self._stage = RunStage.STOPPED
+            self._stage_since = now
+            if down := self._brokers_down():
+                self._fail(_stopped_without(down))
+
+    def missed_broker(self, worker: Process) -> None:
+        worker.missed_the_stop = self._stage is not RunStage.TRAINING
 
     def dismiss_brokers(self) -> None:
-        """The workers are done, and the brokers are about to be told to end."""
-        self._brokers_dismissed = True
+        for broker in self._brokers:
+            broker.is_dismissed = True
+
+    def dismiss_workers(self) -> None:
+        for worker in self._workers:
+            worker.is_dismissed = True
 
     def died(self, process: Process, death: Death, now: float) -> bool:
         """Returns whether to restart it."""
-        if death.code == 0 if process.is_worker else self.is_stopping or self._brokers_dismissed:
+        if process.is_dismissed or (death.code == 0 if process.is_worker else self.is_stopped):
             process.phase = Phase.DONE
             if death.code and not process.is_worker:
                 self._fail(Ending(exit_code(death), f"While stopping, {describe(process, death)}."))
             return False
-        if self.is_stopping and UnreachableError.__name__ in death.last_line:
+        if process.missed_the_stop:
             process.phase = Phase.ABANDONED  # it was still starting when the broker ended
             return False
+        self._went_down(process, Phase.RUNNING if process.is_worker else Phase.STARTING)
         if process.is_worker and self._broker_is_away():
             return True  # not its fault, so it costs nothing
         earlier = process.failures[-1][1] if process.failures else Death(0)
@@ -91,22 +168,22 @@ class Supervision:
         is_same = death.last_line != "" and death == earlier
         if death.code > 0 and earlier.code > 0 and (now - process.since < QUICK_SECONDS or is_same):
             self._give_up(process, 2, "It failed again after a restart.", now)
-        elif self.is_stopping or process.restarts == process.restarts_allowed:
+        elif self.is_stopped or process.restarts == process.restarts_allowed:
             spent = f"It had used up its restarts ({process.restarts}); see --restarts."
-            self._give_up(process, 1, spent if process.restarts and not self.is_stopping else "", now)
+            self._give_up(process, 1, spent if process.restarts and not self.is_stopped else "", now)
         else:
             process.restarts += 1
         return self._failure is None
 
     def lost(self, process: Process, now: float) -> bool:
         """Its host is lost. Returns whether to restart it when the host is back."""
-        if self.is_stopping or process.restarts == process.restarts_allowed:
+        if not self.wants(process) or process.restarts == process.restarts_allowed:
             process.phase = Phase.ABANDONED
-            if not process.is_worker and not self.is_stopping:
+            if not process.is_worker and self.wants(process):
                 self._fail(Ending(1, f"Lost {process.label}, which cannot be restarted."))
             return False
         process.restarts += 1
-        process.phase = Phase.AWAY
+        self._went_down(process, Phase.AWAY)
         process.since = now
         return True
 
@@ -114,18 +191,22 @@ class Supervision:
         if self._failure:
             return self._failure
         phases = {worker.phase for worker in self._workers}
-        if Phase.RUNNING not in phases and (Phase.DONE in phases or self.is_stopping):
+        if self._stage is RunStage.STOPPING and (down := self._brokers_down()):
+            waited = now - max(self._stage_since, min(broker.since for broker in down))
+            if waited >= STOP_SHARD_PATIENCE_SECONDS or Phase.RUNNING not in phases:
+                return _stopped_without(down)
+        was_stopped = self._stage is not RunStage.TRAINING
+        if Phase.RUNNING not in phases and (Phase.DONE in phases or was_stopped):
             lost = ", ".join(worker.label for worker in self._workers if worker.phase is not Phase.DONE)
-            how = "Stopped" if self.is_stopping else "Finished"
+            how = "Stopped" if was_stopped else "Finished"
             return Ending(0, f"{how} without {lost}." if lost else f"{how}.")
         if phases == {Phase.ABANDONED}:
             return Ending(1, "Lost every worker's host.")
-        if self._stopped_at is not None:
-            overdue = now - self._stopped_at >= STOP_PATIENCE_SECONDS
+        if self.is_stopped:
             reason = (
                 f"Stopped. Ended the workers that were still running {STOP_PATIENCE_SECONDS:.0f} s later."
             )
-            return Ending(0, reason) if overdue else None
+            return Ending(0, reason) if self.is_overdue(now) else None
         for process in self._processes:
             is_needed = not process.is_worker or Phase.RUNNING not in phases
             if is_needed and process.phase is Phase.AWAY and now - process.since >= HOST_PATIENCE_SECONDS:
@@ -134,9 +215,16 @@ class Supervision:
                 )
         return None
 
+    def _went_down(self, process: Process, phase: Phase) -> None:
+        process.phase = phase
+        if process in self._brokers[:1] and self._stage is RunStage.STOPPING:
+            self._stage = RunStage.TRAINING  # the next leader will not know of the stop
+
+    def _brokers_down(self) -> list[Process]:
+        return [broker for broker in self._brokers if broker.phase in (Phase.STARTING, Phase.AWAY)]
+
     def _broker_is_away(self) -> bool:
-        away = any(not process.is_worker and process.phase is Phase.AWAY for process in self._processes)
-        return away and not self.is_stopping
+        return not self.is_stopped and any(broker.phase is Phase.AWAY for broker in self._brokers)
 
     def _give_up(self, process: Process, failures: int, why: str, now: float) -> None:
         """One failure often brings others after it, so the first of the recent ones is the cause."""

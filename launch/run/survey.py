@@ -15,7 +15,6 @@ from ..hosts import ssh
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, disconnect
 from ..hosts.tunnel import Tunnel
-from ..transcript import Transcript
 from .directory import Record
 from .stores import disk_of
 
@@ -33,12 +32,12 @@ class ShardAddress:
 
 
 class Survey:
-    def __init__(self, plan: Plan, record: Record, transcript: Transcript | None = None) -> None:
+    def __init__(self, plan: Plan, record: Record) -> None:
         self._plan = plan
         self._record = record
         self._tunnels: list[Tunnel] = []
         self._probes: dict[Remote, messages.Probe] = {}
-        self.remotes = [Remote(plan, host, transcript) for host in plan.hosts]
+        self.remotes = [Remote(plan, host) for host in plan.hosts]
         self.leader = self.remotes[0]
         self.files: list[Path] | None = None
         self.shards: list[ShardAddress] = []  # the leader's first
@@ -54,7 +53,7 @@ class Survey:
             working = WorkingFiles(Path.cwd())
             self.files = working.files
             self.notes += working.notes
-        await asyncio.gather(*(remote.attempt(self._prepare(remote)) for remote in self.remotes))
+        await asyncio.gather(*(remote.attempt(self.prepare(remote)) for remote in self.remotes))
         if self._plan.invite:
             await asyncio.gather(*(remote.attempt(self._list_ranks(remote)) for remote in self._reached))
         elif self.leader.pipe.is_open:
@@ -71,7 +70,7 @@ class Survey:
     def _reached(self) -> list[Remote]:
         return [remote for remote in self.remotes if remote.pipe.is_open]
 
-    async def _prepare(self, remote: Remote) -> None:
+    async def prepare(self, remote: Remote) -> None:
         await remote.connect()
         await remote.enter(self._record.id, self.files)
 

@@ -102,6 +102,12 @@ class Broker:
     def timers(self) -> Timers:
         return Timers(self._stopwatch)
 
+    @property
+    def stopping(self) -> bool:
+        """True once a client has asked this leader to stop."""
+        leader = self._started().core.leader
+        return leader is not None and leader.shutdown.begun
+
     def status(self) -> Status:
         service = self._started()
         with suppress(RuntimeError):  # the loop has closed

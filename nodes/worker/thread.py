@@ -12,8 +12,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ...protocol.errors import Error, UsageError
+from ...protocol.errors import Error, UnreachableError, UsageError
 from ...protocol.messages import PROTOCOL, Hello
+from ...runtime.events import BrokerMissed, tell_launcher
 from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.net.keys import parse_target, require_text
 from ...runtime.net.tcp import check_tuning_switch
@@ -208,6 +209,8 @@ class ClientThread:
 
 def _unwrap(result: T, error: Exception | None) -> T:
     if error:
+        if isinstance(error, UnreachableError):
+            tell_launcher(BrokerMissed())
         raise error
     return result
 

@@ -20,8 +20,8 @@ from ..peer import Peer
 from .announcer import Announcer
 from .catalog import Catalog
 from .log import Follower, Log
-from .shutdown import Duty, Shutdown
 from .roster import Sender
+from .shutdown import Duty, Shutdown
 from .state import LedState
 
 logger = logging.getLogger("syncline")

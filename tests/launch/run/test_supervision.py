@@ -9,7 +9,9 @@ DONE, KILLED = Death(0), Death(-9)
 def supervise(workers=2, restarts=2):
     broker = Process("broker", False, restarts)
     ranks = [Process(f"rank {rank}", True, restarts) for rank in range(workers)]
-    return Supervision([broker, *ranks]), broker, *ranks
+    run = Supervision([broker, *ranks])
+    run.listening(broker)
+    return run, broker, *ranks
 
 
 def test_a_run_finishes_with_its_last_worker():
@@ -81,7 +83,7 @@ def test_a_worker_that_dies_for_want_of_a_shard_spends_no_restart():
 
 def test_after_a_stop_nothing_is_restarted_and_lingering_workers_get_a_minute():
     run, broker, a, _ = supervise()
-    run.stopped(now=0)
+    run.stop_done(broker, now=0)
     assert not run.died(broker, DONE, now=1)
     assert not run.died(a, DONE, now=1)
     assert run.ending(now=59) is None
@@ -89,13 +91,14 @@ def test_after_a_stop_nothing_is_restarted_and_lingering_workers_get_a_minute():
 
 
 def test_after_a_stop_missing_the_broker_is_no_failure_but_another_error_is():
-    for words, code in [
-        ("syncline.protocol.errors.UnreachableError: no broker", 0),
-        ("OSError: disk full", 1),
-    ]:
-        run, _, a = supervise(workers=1)
-        run.stopped(now=0)
-        assert not run.died(a, Death(1, words), now=30)
+    for missed_before, missed_after, code in [(False, True, 0), (False, False, 1), (True, False, 1)]:
+        run, broker, a = supervise(workers=1)
+        if missed_before:
+            run.missed_broker(a)
+        run.stop_done(broker, now=0)
+        if missed_after:
+            run.missed_broker(a)
+        assert not run.died(a, Death(1, "syncline.protocol.errors.UnreachableError: no broker"), now=30)
         assert run.ending(now=30).code == code
 
 

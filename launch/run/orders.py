@@ -1,0 +1,66 @@
+"""The command line and the variables of each broker and worker of a run."""
+
+import os
+import secrets
+from pathlib import Path
+
+from ...runtime.events import LOG_VARIABLE
+from ...runtime.net.keys import Keys
+from ..agent import messages
+from ..hosts.plan import Plan
+from ..hosts.remote import Remote
+from ..transcript import worker_name
+from .survey import Survey
+
+
+def broker_name(index: int) -> str:
+    return f"shard {index}" if index else "broker"
+
+
+class StartOrders:
+    """Made anew for each start, since a host that comes back has a new agent, which lacks the secrets."""
+
+    def __init__(self, plan: Plan, survey: Survey, keys: Keys | None) -> None:
+        """There are no keys if the broker is private to this machine, or runs already."""
+        self._plan = plan
+        self._survey = survey
+        self._keys = keys
+        # A new id tells the broker to count its workers afresh, which latecomers must not do.
+        self._run_id = "" if survey.taken_ranks else secrets.token_hex(8)
+
+    def invite(self, remote: Remote | None) -> str:
+        """For a host, or given None for this machine."""
+        if self._plan.invite:
+            return self._plan.invite
+        route = self._survey.routes[remote]
+        return self._keys.invite(route) if self._keys else route
+
+    async def for_broker(self, index: int, directory: Path | None) -> messages.Start:
+        shard = self._survey.shards[index]
+        argv = ["-P", "-m", "syncline.launch", "broker", f"--bind={shard.bind}", *self._plan.broker_options]
+        if index == 0:
+            argv.append(f"--shards={len(self._survey.shards)}")
+        else:
+            argv = [word for word in argv if not word.startswith("--metrics")]
+            argv.append(f"--leader={self._survey.routes[shard.remote]}")
+            argv.append(f"--advertise={shard.advertise or shard.bind}")
+        if directory:
+            argv.append(f"--dir={directory}")
+        if self._keys:
+            argv.append(f"--key={await shard.remote.write_secret('key', self._keys.to_text())}")
+        command = [messages.PYTHON, *map(os.fsencode, argv)]
+        environment = self._plan.environment | {LOG_VARIABLE: b"1"}
+        return messages.Start(broker_name(index), command, environment, is_worker=False)
+
+    async def for_worker(self, remote: Remote, rank: int, local_rank: int, world_size: int) -> messages.Start:
+        variables = {
+            "SYNCLINE_BROKER": await remote.write_secret("invite", self.invite(remote)),
+            "SYNCLINE_RUN": self._run_id,
+            "SYNCLINE_RANK": rank,
+            "SYNCLINE_LOCAL_RANK": local_rank,
+            "SYNCLINE_WORLD_SIZE": world_size,
+        }
+        own = {name: os.fsencode(str(value)) for name, value in variables.items()}
+        return messages.Start(
+            worker_name(rank), remote.argv, self._plan.environment | own, remote.host.slots or 1
+        )

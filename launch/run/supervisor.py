@@ -1,0 +1,280 @@
+"""Carry out what `Supervision` decides, through the hosts' agents."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...protocol.errors import Error
+from ...runtime import events
+from ..agent import messages
+from ..agent.serve import ranks_in, status_at, stop_at
+from ..hosts.pipe import HostLostError
+from ..hosts.remote import Remote
+from ..transcript import Transcript
+from .supervision import Ending, Phase, Process, Supervision, describe
+
+RETRY_SECONDS = (0.5, 2.0, 5.0, 10.0)  # the last is repeated
+CHECKPOINT_SECONDS = 300.0
+_UNANNOUNCED_SECONDS = 2.0  # a shorter wait for the workers to end is not worth a line
+
+
+@dataclass(eq=False)
+class Assignment:
+    """A broker or a worker, its host, and how to start it."""
+
+    process: Process
+    remote: Remote
+    order: Callable[[], Awaitable[messages.Start]]
+    rank: int | None = None  # of a worker
+
+
+class Supervisor:
+    """Owns a task for each process, which starts it again and again, and one for each host's connection.
+
+    A process runs only while its task is in `AgentPipe.run`, so never twice at once. Workers start only while
+    all brokers serve. No task outlives `close`, and an error in one is raised by the next `ending`.
+    """
+
+    def __init__(
+        self,
+        assignments: list[Assignment],
+        transcript: Transcript,
+        on_event: Callable[[events.ProcessEvent], None],
+    ) -> None:
+        self._brokers = [each for each in assignments if not each.process.is_worker]
+        self._workers = [each for each in assignments if each.process.is_worker]
+        self._transcript = transcript
+        self._say = transcript.say
+        self._on_event = on_event
+        self._supervision = Supervision([each.process for each in assignments])
+        self._ready: set[Remote] = set()
+        self._running: dict[Assignment, str] = {}  # with the name by which its agent knows it
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._task_error: BaseException | None = None
+        self._changed = asyncio.Event()
+
+    def keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
+        self._ready.add(remote)
+        self.spawn(self._keep_connected(remote, reconnect))
+
+    async def start_brokers(self) -> bool:
+        """Returns whether they all serve. If not, the run has failed."""
+        for broker in self._brokers:
+            self.spawn(self._keep_running(broker))
+        await self._until(lambda: self._ending() or self._supervision.all_serve)
+        return self._supervision.all_serve
+
+    def start_workers(self) -> None:
+        for worker in self._workers:
+            self.spawn(self._keep_running(worker))
+
+    async def ending(self) -> Ending:
+        while not (ending := self._ending()):
+            await self._until(self._ending)
+        return ending
+
+    async def finish_brokers(self, invite: str) -> None:
+        """Let invited workers finish, then give the brokers time for their checkpoints."""
+        supervision = self._supervision
+        with suppress(Error):
+            await self._wait_for_invited_workers(invite)
+        supervision.dismiss_brokers()
+        if supervision.all_serve and not supervision.is_stopped:
+            # Unlike a signal, this tells observers that the run is over, and gives them a last pull.
+            with suppress(Error, TimeoutError):
+                await stop_at(invite, timeout=10)
+                await self._until(lambda: not self._alive(self._brokers), seconds=30)
+        for broker in self._alive(self._brokers):
+            if broker.process.phase is not Phase.LEAVING:  # a signal would kill it on its way out
+                self.spawn(_tell_if_there(broker.remote, messages.Terminate(self._running[broker])))
+        await self._until(lambda: not self._alive(self._brokers), CHECKPOINT_SECONDS)
+
+    async def end_workers(self, seconds: float) -> None:
+        """The brokers go on meanwhile, and are restarted, so that a script can close its run and save."""
+        self._supervision.dismiss_workers()
+        if self._supervision.is_overdue(time.monotonic()):
+            return
+
+        def alive() -> str:
+            return ", ".join(worker.process.label for worker in self._alive(self._workers))
+
+        self._signal_workers("SIGTERM")
+        if not await self._until(lambda: not alive(), min(seconds, _UNANNOUNCED_SECONDS)):
+            if seconds > _UNANNOUNCED_SECONDS:
+                self._say(f"Waiting up to {seconds:g} s for {alive()} to end.")
+            if not await self._until(lambda: not alive(), seconds - _UNANNOUNCED_SECONDS):
+                remedy = "To allow more time, raise --shutdown-timeout."
+                self._say(f"Killing {alive()}, {seconds:g} s after SIGTERM. {remedy}", always=True)
+                self._signal_workers("SIGKILL")
+                await self._until(lambda: not alive(), _UNANNOUNCED_SECONDS)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def note(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled():
+                self._task_error = self._task_error or task.exception()
+            self._changed.set()
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(note)
+        self._tasks.add(task)
+
+    async def _keep_running(self, assignment: Assignment) -> None:
+        supervision = self._supervision
+        process = assignment.process
+        while order := await self._next_order(assignment):
+            supervision.started(process, time.monotonic())
+            self._running[assignment] = order.name
+            try:
+                death = await assignment.remote.pipe.run(order, partial(self._hear, assignment))
+            except HostLostError:
+                again = supervision.lost(process, time.monotonic())
+            else:
+                again = supervision.died(process, death, time.monotonic())
+                if again:
+                    self._say(f"{describe(process, death)}. Restarting it.")
+                elif process.is_worker and process.is_dismissed and 0 < death.code < 128:
+                    self._say(f"While ending, {describe(process, death)}.")
+            del self._running[assignment]
+            self._changed.set()
+            if not again:
+                return
+        supervision.abandon(process)
+
+    async def _next_order(self, assignment: Assignment) -> messages.Start | None:
+        """Waits until the process can start. None if it is no longer wanted."""
+        supervision = self._supervision
+        process = assignment.process
+        remote = assignment.remote
+
+        def can_start() -> bool:
+            is_connected = remote in self._ready and remote.pipe.is_open
+            return is_connected and (supervision.all_serve or not process.is_worker)
+
+        complaint = ""
+        delays = _retry_delays()
+        while True:
+            await self._until(lambda: can_start() or not supervision.wants(process))
+            if not supervision.wants(process):
+                return None
+            try:
+                order = await assignment.order()
+            except HostLostError:
+                supervision.blocked(process, time.monotonic())
+            except Error as error:
+                text = f"Cannot start {process.label}: {error}"
+                if not process.starts:
+                    raise Error(text) from None
+                if text != complaint:
+                    complaint = text
+                    self._say(f"{text} {_effect(stalls=not process.is_worker)}. Trying again.")
+                supervision.blocked(process, time.monotonic())
+                await asyncio.sleep(next(delays))
+            else:
+                return order if supervision.wants(process) else None
+
+    def _hear(self, assignment: Assignment, report: messages.Output | messages.Told) -> None:
+        if isinstance(report, messages.Output):
+            if assignment.rank is None:
+                self._transcript.broker_output(report)
+            else:
+                self._transcript.worker_output(assignment.rank, report)
+            return
+        process = assignment.process
+        match report.event:
+            case events.BrokerMissed():
+                self._supervision.missed_broker(process)
+            case event if process.is_worker:  # a broker that a script starts is not the run's
+                self._on_event(event)
+            case events.LogLine() as line:
+                self._transcript.broker_log(report.name, line)
+            case events.Listening():
+                self._supervision.listening(process)
+            case events.StopBegun():
+                self._supervision.stop_begun(time.monotonic())
+            case events.StopDone():
+                self._supervision.stop_done(process, time.monotonic())
+        self._changed.set()
+
+    async def _keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await remote.pipe.lost()
+            self._ready.discard(remote)
+            cause = await remote.disconnect()
+            if remote.is_local:
+                raise Error(f"The launcher's agent on this machine died. {cause}".strip())
+            effect = _effect(stalls=any(broker.remote is remote for broker in self._brokers))
+            self._say(f"Lost {remote.name}{f' ({cause})' if cause else ''}. {effect}. Trying to get it back.")
+            for delay in _retry_delays():
+                await asyncio.sleep(delay)
+                try:
+                    await reconnect()
+                    break
+                except Error as error:
+                    await remote.disconnect()
+                    if str(error) != cause:
+                        cause = str(error)
+                        self._say(f"{remote.name} is not back yet: {cause}")
+            self._ready.add(remote)
+            self._say(f"{remote.name} is back.")
+            self._changed.set()
+
+    async def _wait_for_invited_workers(self, invite: str) -> None:
+        announced = False
+        while self._supervision.all_serve and not self._supervision.is_stopped:
+            status = await status_at(invite, timeout=3)
+            if status.stopping:  # the workers may hear of a stop before the launcher does
+                self._supervision.stop_begun(time.monotonic())
+            if not (ranks := ranks_in(status)):
+                return
+            if not announced:
+                self._say(f"Waiting for the workers that are still connected ({len(ranks)}).")
+            announced = True
+            await asyncio.sleep(0.5)
+
+    def _signal_workers(self, name: str) -> None:
+        for remote in self._ready:
+            self.spawn(_tell_if_there(remote, messages.EndWorkers(name)))
+
+    def _alive(self, assignments: list[Assignment]) -> list[Assignment]:
+        return [each for each in assignments if each in self._running]
+
+    def _ending(self) -> Ending | None:
+        if self._task_error:
+            raise self._task_error
+        return self._supervision.ending(time.monotonic())
+
+    async def _until(self, condition: Callable[[], object], seconds: float = float("inf")) -> bool:
+        """Looks every second too, since a condition may depend on the time. False if the time ran out."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(left, 1)):
+                    await self._changed.wait()
+        return True
+
+
+def _retry_delays() -> Iterator[float]:
+    return itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1]))
+
+
+def _effect(stalls: bool) -> str:
+    return "It has a shard, so the run waits for it" if stalls else "The others go on"
+
+
+async def _tell_if_there(remote: Remote, order: messages.AnyOrder) -> None:
+    with suppress(HostLostError):
+        await remote.pipe.tell(order)

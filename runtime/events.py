@@ -1,0 +1,54 @@
+"""What a process of a run tells its launcher. Its stdout and stderr are the user's, and nobody parses them.
+
+The launcher's agent names a FIFO in the environment. Unlike a descriptor, a path survives the programs that
+wrap a script, and cannot come to mean one of the script's own files.
+"""
+
+import os
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+EVENTS_VARIABLE = "SYNCLINE_EVENTS"
+# Set only for the launcher's own brokers. One that a script starts goes on logging to its stderr.
+LOG_VARIABLE = "SYNCLINE_LOG_EVENTS"
+
+
+class Listening(Struct, tag=True):
+    """A broker has recovered its directory, and serves."""
+
+
+class StopBegun(Struct, tag=True):
+    """A client has asked the leader to stop, and it waits for the workers to leave."""
+
+
+class StopDone(Struct, tag=True):
+    """A broker ends because a client asked it to."""
+
+
+class LogLine(Struct, tag=True):
+    level: int
+    text: bytes
+
+
+class BrokerMissed(Struct, tag=True):
+    """A worker has given up on reaching its broker."""
+
+
+class RoundDone(Struct, tag=True):
+    """From a worker of the demo."""
+
+    version: int
+    loss: float | None  # JSON has None for what is not finite
+
+
+ProcessEvent = Listening | StopBegun | StopDone | LogLine | BrokerMissed | RoundDone
+
+
+def tell_launcher(event: ProcessEvent) -> None:
+    """Does nothing without a launcher. Keep an event under PIPE_BUF, so that writers cannot interleave."""
+    if path := os.environ.get(EVENTS_VARIABLE):
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
+            os.set_blocking(fifo.fileno(), True)
+            fifo.write(msgspec.json.encode(event) + b"\n")
