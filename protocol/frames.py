@@ -16,6 +16,8 @@ from .messages import Form, Message, Patch, Piece, Upload
 Frame = bytes | memoryview
 Fill = Callable[[Piece, Array], None]  # writes a piece's bytes
 
+Allocate = Callable[[int], memoryview]
+
 DIGEST_BYTES = 8
 NO_DATA = memoryview(b"")
 # Each frame costs several thread wake-ups, but a frame cannot start to travel until it is whole.
@@ -42,7 +44,7 @@ def allocate(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
-def reserve(message: Upload | Patch, allocate: Callable[[int], memoryview] = allocate) -> tuple[Frame, Array]:
+def reserve(message: Upload | Patch, allocate: Allocate = allocate) -> tuple[Frame, Array]:
     """Encode a message whose data is still to be written, so that kernels fill the frame in place."""
     size = sum(piece.size for piece in message.pieces)
     # Data is the last field: swap its empty bin 8 for a bin 32 of the real size.

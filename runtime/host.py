@@ -39,6 +39,9 @@ class Resources(Protocol):
     def allocate(self, size: int) -> memoryview:
         """Memory for a frame."""
 
+    def allocate_pages(self, size: int) -> memoryview:
+        """Slower memory for a frame, which the system has back as soon as the frame is dropped."""
+
     def temporary_file(self) -> BufferedRandom: ...
 
     def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:

@@ -1,5 +1,6 @@
 """This process's clock, memory, temporary files and kernels, as a core's `Resources`."""
 
+import mmap
 import tempfile
 from collections.abc import Collection
 from io import BufferedRandom
@@ -15,6 +16,9 @@ class ProcessResources:
 
     def allocate(self, size: int) -> memoryview:
         return buffers.allocate(size)
+
+    def allocate_pages(self, size: int) -> memoryview:
+        return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
     def temporary_file(self) -> BufferedRandom:
         return tempfile.TemporaryFile()

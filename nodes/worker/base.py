@@ -117,14 +117,17 @@ class Base:
         assert self.phase is SyncPhase.RESTING
         synced = Synced(self._layout, self._settings, self._local, list(self._replica.arrays))
         delta = Delta(push, self._replica)
+        allocate = None
         if overlap and self._settings.codec.lossless and self._layout.has_narrow:
             lane = self._transfers.lane
             delta.on_commit = partial(lane.add, None, synced.fold_into_remainders, self._layout.elements)
-        self._replica.pause()
+            # The delta and the patch take turns in memory, but malloc would keep room for both.
+            allocate = self._transfers.allocate_pages
+        self._replica.pause(allocate)
         self._replica.restart()
         self._sync = delta, synced
         self.phase = SyncPhase.AWAITED
-        yield from self._transfers.send(delta, synced.pieces, synced.fill)
+        yield from self._transfers.send(delta, synced.pieces, synced.fill, allocate)
         synced.encoded()
 
     @property

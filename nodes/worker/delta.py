@@ -9,6 +9,7 @@ from msgspec import structs
 
 from ...protocol.frames import (
     NO_DATA,
+    Allocate,
     Fill,
     Frame,
     batches,
@@ -45,7 +46,7 @@ class Delta:
         fill: Fill,
         plain: bool,
         lane: Lane,
-        allocate: Callable[[int], memoryview],
+        allocate: Allocate,
         first: int,
         ready: Callable[[], None],
     ) -> None:
@@ -103,7 +104,7 @@ class Delta:
 
 
 @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
-def _build(upload: Upload, fill: Fill, plain: bool, allocate: Callable[[int], memoryview]) -> Frame:
+def _build(upload: Upload, fill: Fill, plain: bool, allocate: Allocate) -> Frame:
     frame, data = reserve(upload, allocate)
     for piece, own in split(joined(upload.pieces) if plain else upload.pieces, data):
         fill(piece, own)

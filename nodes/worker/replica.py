@@ -4,10 +4,11 @@ from functools import partial
 from typing import Protocol
 
 import numpy as np
+from msgspec import structs
 
 from ...protocol import rows
 from ...protocol.codecs import Codec
-from ...protocol.frames import DIGEST_BYTES, digest, elements_in, joined, split
+from ...protocol.frames import DIGEST_BYTES, Allocate, digest, elements_in, joined, split
 from ...protocol.layout import Array, Layout, Tensor
 from ...protocol.messages import NO_VERSION, Form, Patch, Piece
 from ...runtime.lane import Lane
@@ -46,6 +47,7 @@ class Replica(Download):
         self._shared: set[int] = set()
         self._mirror: Mirror | None = None
         self._stash: list[tuple[int | None, Patch]] | None = None
+        self._allocate: Allocate | None = None  # for the stash
 
     def fork(self) -> "Replica":
         """Only between downloads."""
@@ -60,10 +62,11 @@ class Replica(Download):
             array.flags.writeable = False
         return self.arrays
 
-    def pause(self) -> None:
-        """Keep arriving frames aside: the caller's arrays are not ours to write."""
+    def pause(self, allocate: Allocate | None = None) -> None:
+        """Keep arriving frames aside, as copies if `allocate` is given: the caller's arrays are not ours."""
         self._mirror = None
         self._stash = self._stash or []
+        self._allocate = allocate
 
     def resume(self, mirror: Mirror | None) -> None:
         stash = self._stash or []
@@ -76,6 +79,10 @@ class Replica(Download):
         if self._stash is None:
             self._queue(self.request, patch)
         else:
+            if self._allocate and patch.data:
+                data = self._allocate(len(patch.data))
+                data[:] = patch.data
+                patch = structs.replace(patch, data=data)
             self._stash.append((self.request, patch))
 
     def _queue(self, request: int | None, patch: Patch) -> None:

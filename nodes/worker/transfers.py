@@ -4,7 +4,7 @@ import logging
 
 from ...protocol import messages as m
 from ...protocol.errors import UnreachableError, error_named
-from ...protocol.frames import Fill
+from ...protocol.frames import Allocate, Fill
 from ...protocol.layout import Array, Layout
 from ...runtime.lane import Lane
 from ...runtime.options import Settings
@@ -26,6 +26,7 @@ class Transfers:
         self.lane = Lane(links.host)
         self.inflight = inflight
         self.calls = links.calls
+        self.allocate_pages = links.host.allocate_pages
         self._links = links
         self._layout = layout
         self._codec = settings.codec
@@ -35,7 +36,7 @@ class Transfers:
 
     # Sending
 
-    def send(self, delta: Delta, pieces: Pieces, fill: Fill) -> Steps[None]:
+    def send(self, delta: Delta, pieces: Pieces, fill: Fill, allocate: Allocate | None = None) -> Steps[None]:
         """It cannot be interrupted: once begun, the delta is in flight and is read whole."""
         links = self._links
         inflight = self.inflight
@@ -46,7 +47,7 @@ class Transfers:
             fill,
             plain,
             self.lane,
-            links.host.allocate,
+            allocate or links.host.allocate,
             links.first_shard,
             inflight.flush,
         )

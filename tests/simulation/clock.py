@@ -42,7 +42,7 @@ class Clock:
 class Process:
     """One life of a program: the `Host` of a core. A restart is a new process with the same name."""
 
-    allocate = staticmethod(frames.allocate)
+    allocate = allocate_pages = staticmethod(frames.allocate)
     temporary_file = staticmethod(tempfile.TemporaryFile)
 
     def __init__(self, name, clock, network, resting):
