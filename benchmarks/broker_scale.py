@@ -1,6 +1,6 @@
-"""How one broker process bears a restart, many large pushes at once, and many workers.
+"""How one broker process bears a restart, many large pushes or joiners, a large state, and many workers.
 
-    python benchmarks/broker_scale.py [restart] [memory] [workers] [--scale 1.0]
+    python benchmarks/broker_scale.py [restart] [memory] [joiners] [create] [workers] [--scale 1.0]
 
 Everything is on loopback, and every result is checked. docs/reliability.md has the method and the figures.
 """
@@ -9,22 +9,27 @@ import argparse
 import asyncio
 import gc
 import resource
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 import syncline
 from syncline.nodes.broker.checkpoints import JOURNAL_BYTES, MERGED_ELEMENTS
+from syncline.runtime.net.addresses import split_address
 
 MB = 1_000_000
 RESTARTS = 3
 PUSHERS = 32
+JOINERS = 64
+TRICKLE_BYTES_PER_SECOND = 200_000
 ROUNDS = 9
 
 
@@ -55,6 +60,10 @@ async def open_many(stack, address, count, init, **options):
     clients = [await stack.enter_async_context(syncline.connect(address)) for _ in range(count)]
     first = await clients[0].open("model", init, **options)
     return [first, *await asyncio.gather(*(client.open("model") for client in clients[1:]))]
+
+
+def peak_memory(pid):
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def read_seconds(directory):
@@ -114,12 +123,103 @@ async def memory(scale):
                     snapshots = await asyncio.gather(*(state.pull() for state in states))
                     expected = delta["w"] * (1 + PUSHERS * version)
                     check(all(np.array_equal(found["w"], expected) for found in snapshots), "sum")
-                peak = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+                peak = peak_memory(pid)
         size = delta["w"].nbytes / MB
         print(
             f"memory, {PUSHERS} workers push {size:.0f} MB raw, {'with' if durable else 'no'} directory: "
             f"peak {peak / MB:.0f} MB (target {5 * size + 400:.0f})"
         )
+
+
+@asynccontextmanager
+async def slow_link(address, widened):
+    """Yields an address that leads to the broker. Until `widened` is set, each connection only trickles."""
+
+    async def carry(reader, writer, slow):
+        with suppress(OSError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await writer.drain()
+                if slow and not widened.is_set():
+                    await asyncio.sleep(len(data) / TRICKLE_BYTES_PER_SECOND)
+        writer.close()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*split_address(address))
+        far_writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+        await asyncio.gather(carry(reader, far_writer, False), carry(far_reader, writer, True))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+async def joiners(scale):
+    """Each joiner asks at another version, and none has its copy before the last has asked."""
+    model = {"w": np.zeros(int(25 * MB * scale) // 4, np.float32)}
+    options = {"rule": "sum", "mode": "async", "staleness": None}
+    for codec, count, keyed in [
+        ("raw", JOINERS // 2, False),
+        ("raw", JOINERS, False),
+        ("q4", JOINERS, False),
+        ("q4", JOINERS, True),
+    ]:
+        async with AsyncExitStack() as stack:
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            key = directory / "key" if keyed else None
+            flags = ["--key", key, "--dir", directory / "states"] * keyed
+            address, pid = stack.enter_context(broker_process(*flags))
+            slow = await stack.enter_async_context(slow_link(address, widened := asyncio.Event()))
+            clients = [
+                await stack.enter_async_context(syncline.connect(place, key=key))
+                for place in [address, *[slow] * count]
+            ]
+            trainer = await clients[0].open("model", model, codec=codec, **options)
+            digests = {}
+            joins = []
+            for client in clients[1:]:
+                await trainer.push({"w": model["w"] + 1})
+                newest = await trainer.pull()
+                digests[newest.version] = xxh3_64_intdigest(newest["w"])
+                joins.append(asyncio.create_task(client.open("model", {"w": model["w"]})))
+                await asyncio.sleep(0.1)
+            widened.set()
+            found = {"w": np.empty_like(model["w"])}
+            versions = set()
+            for state in await asyncio.gather(*joins):
+                versions.add(version := await state.load_base(found))
+                check(xxh3_64_intdigest(found["w"]) == digests[version], "copy")
+            size = model["w"].nbytes / MB
+            print(
+                f"joiners, {count} get {len(versions)} versions of {size:.0f} MB {codec}"
+                f"{', with a key and a directory' * keyed}: "
+                f"peak {peak_memory(pid) / MB:.0f} MB (target {5 * size + 400:.0f})"
+            )
+
+
+async def create(scale):
+    """Tensors of a few megabytes, as a real model has."""
+    tensor = np.ones(int(4 * MB * scale) // 4, np.float32)
+    model = {f"w{number}": tensor for number in range(250)}
+    with broker_process() as (address, _):
+        async with syncline.connect(address) as client, syncline.connect(address) as asker:
+
+            async def make():
+                state = await client.open("model", model, rule="diloco", codec="q4")
+                await state.push({"w0": 0 * tensor})  # its merge frees the first version's patch
+                return await state.pull(rows={"w249": [len(tensor) - 1]})
+
+            making = asyncio.create_task(make())
+            waits = []
+            while not making.done():
+                start = time.perf_counter()
+                await asker.status()
+                waits.append(time.perf_counter() - start)
+                await asyncio.sleep(0.01)
+            check(making.result()["w249"] == [1], "row")
+    print(
+        f"create, {250 * tensor.nbytes / MB:.0f} MB: another client waits at most {1e3 * max(waits):.0f} ms "
+        f"for a status, and {1e3 * statistics.median(waits):.1f} ms as a median"
+    )
 
 
 async def workers(scale):
@@ -149,7 +249,7 @@ async def workers(scale):
 
 
 def main():
-    parts = {part.__name__: part for part in (restart, memory, workers)}
+    parts = {part.__name__: part for part in (restart, memory, joiners, create, workers)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies sizes and numbers of workers")

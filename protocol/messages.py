@@ -57,6 +57,7 @@ class Ping(Tagged):
     sent: Count  # bytes before this ping: a receiver that counted otherwise drops the link
     received: Count
     credit: Count  # the peer may send until its own count reaches this
+    ask: bool = False  # for a ping in reply
 
 
 class Bye(Tagged):

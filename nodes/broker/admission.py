@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, ProtocolError
 from ...protocol.frames import Frame, decode, encode
-from ...protocol.messages import PROTOCOL, Bye, Hello, Message, Ping
+from ...protocol.messages import PROTOCOL, Bye, Hello, Message
 from ...runtime.host import Host
 from ...runtime.net.channel import WINDOW_BYTES, Channel, Traffic
 from .peer import Peer
@@ -71,7 +71,7 @@ class Admission:
                 self._drop(peer)
             else:
                 peer.heard = self._host.now()
-                if not isinstance(message, Ping | Hello):
+                if not isinstance(message, Hello):
                     self._owner.peer_message(peer, message, frame)
         except Error as error:
             if str(error):

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, ProtocolError, UsageError
 from ...protocol.frames import Frame, encode
-from ...protocol.messages import Found, Hello, Logged, Message, Report, Upload, Welcome
+from ...protocol.messages import Found, Hello, Logged, Message, Ping, Report, Upload, Welcome
 from ...protocol.status import Status
 from ...runtime.host import Host
 from ...runtime.limits import Limits
@@ -21,6 +21,7 @@ from .leader.requests import Leader
 from .leader.status import status_of
 from .peer import Peer
 from .shard.executor import Shard
+from .shard.outbox import Outbox
 from .uplink import Uplink
 
 
@@ -34,6 +35,9 @@ class BrokerHost(Host, Protocol):
     def announce(self, frame: Frame) -> None: ...
 
     def spill(self, record: Frame, done: Callable[[Extent], None]) -> None: ...
+
+    def park(self, frame: Frame) -> Extent:
+        """Write to a temporary file, from any thread. Raises StorageError rather than fill the disk."""
 
     def stopped(self, error: Error | None) -> None:
         """The broker's work is over: it was asked to stop, or cannot go on."""
@@ -67,6 +71,7 @@ class BrokerCore:
         self._host = host
         self._config = config
         self.shard = shard
+        shard.budget.park = host.park
         self._disk = disk
         self._started = host.now()
         self._traffic = Traffic()
@@ -181,7 +186,10 @@ class BrokerCore:
 
     def peer_up(self, peer: Peer) -> None:
         if peer.hello.link == "data":
-            self.shard.peers[peer.hello.client] = peer
+            hang_up = partial(self.lost, peer.route)
+            self.shard.outboxes[peer.hello.client] = Outbox(
+                self._host, peer.channel, self.shard.budget, hang_up
+            )
             peer.channel.send(self._greeting)
         elif self.leader and peer.hello.link == "control":
             self.leader.add_client(peer)
@@ -189,7 +197,10 @@ class BrokerCore:
             self.leader.add_shard(peer)
 
     def peer_message(self, peer: Peer, message: Message, frame: Frame) -> None:
-        if isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
+        if isinstance(message, Ping):
+            if peer.hello.link == "data":
+                self.shard.outboxes[peer.hello.client].flush()
+        elif isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
             _, seconds = self._host.stopwatch.timed(partial(self._stage, peer, message, frame))
             self._host.stopwatch.charge("apply", seconds)
         elif peer.hello.link == "data":
@@ -209,7 +220,7 @@ class BrokerCore:
 
     def peer_down(self, peer: Peer, returning: bool) -> None:
         if peer.hello.link == "data":
-            del self.shard.peers[peer.hello.client]
+            self.shard.outboxes.pop(peer.hello.client).close()
             self.shard.forget_uploads_of(peer)
         elif self.leader and peer.hello.link == "control":
             self.leader.remove_client(peer, returning)

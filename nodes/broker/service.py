@@ -28,6 +28,7 @@ from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.disk import Extent
 from ...runtime.storage.journal import Spill
+from ...runtime.storage.parking import Parking
 from ...runtime.storage.store import Store
 from ...runtime.storage.writer import ThreadedDisk, Writer
 from ...runtime.timers import Timers
@@ -178,6 +179,7 @@ class _Service(LoopHost):
         self, directory: str | os.PathLike[str] | None, bind: str, announce_port: int, config: BrokerConfig
     ) -> None:
         store = None if directory is None else Store(directory)
+        self._parking = Parking(store.directory if store else None)
         if store:
             self._cleanup.callback(store.close)
         self._cleanup.callback(self._spiller.close)
@@ -218,6 +220,9 @@ class _Service(LoopHost):
 
     def spill(self, record: Frame, done: Callable[[Extent], None]) -> None:
         self._spiller.add(partial(self._spill.append, record), done)
+
+    def park(self, frame: Frame) -> Extent:
+        return self._parking.park(frame)
 
     def stopped(self, error: Error | None) -> None:
         if error:

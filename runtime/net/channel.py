@@ -59,6 +59,15 @@ class Channel:
     def delivered(self) -> bool:
         return not self._queue and self._acknowledged == self._sent
 
+    @property
+    def has_credit(self) -> bool:
+        """Whether a frame would leave at once."""
+        return self._sent < self._credit
+
+    @property
+    def in_flight(self) -> int:
+        return self._sent - self._acknowledged
+
     def send(self, message: Message) -> None:
         self.send_frame(encode(message))
 
@@ -82,6 +91,8 @@ class Channel:
             self._credit = message.credit
             self._acknowledged = message.received
             self._flush()
+            if message.ask:
+                self.ping()
             return message.sent == self._received
         self._received += size
         self._traffic.received += size
@@ -100,9 +111,9 @@ class Channel:
         self._queue = deque(maxlen=0)
         self._transmit = lambda frame: None
 
-    def ping(self) -> None:
+    def ping(self, ask: bool = False) -> None:
         self._reported = self._received
-        self._transmit(encode(Ping(self._sent, self._received, self._received + self.window)))
+        self._transmit(encode(Ping(self._sent, self._received, self._received + self.window, ask)))
 
     def beat(self, excused: bool = False) -> bool:
         """False once the peer has been silent for too long. `excused`: another link to it is backlogged."""

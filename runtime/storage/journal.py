@@ -176,19 +176,21 @@ class Segment:
 
 
 class Spill:
-    """Nameless temporary files for a broker with no directory. A file goes with its last extent."""
+    """Nameless temporary files, by default where TMPDIR says. A file goes with its last extent."""
 
-    def __init__(self) -> None:
+    def __init__(self, directory: Path | None = None) -> None:
+        self._directory = directory
         self._current: weakref.ref[File] | None = None
         self._size = 0
 
     def append(self, record: bytes | memoryview) -> Extent:
         view = memoryview(record).cast("B") if len(record) else b""
-        directory = Path(tempfile.gettempdir())
-        with explained("write a temporary file (TMPDIR says where) in", directory):
+        directory = self._directory or Path(tempfile.gettempdir())
+        hint = "" if self._directory else " (TMPDIR says where)"
+        with explained(f"write a temporary file{hint} in", directory):
             file = self._current() if self._current else None
             if file is None or self._size >= _SPILL_FILE_BYTES:
-                with tempfile.TemporaryFile(buffering=0) as nameless:
+                with tempfile.TemporaryFile(buffering=0, dir=directory) as nameless:
                     file = File(os.dup(nameless.fileno()), directory)
                 self._current = weakref.ref(file)
                 self._size = 0

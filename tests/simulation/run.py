@@ -8,6 +8,7 @@ import numpy as np
 
 from syncline.nodes.broker import admission, archive, checkpoints
 from syncline.nodes.broker.leader import state as led_state
+from syncline.nodes.broker.shard import outbox
 from syncline.protocol import frames, layout
 from syncline.protocol.codecs import CODECS
 from syncline.protocol.frames import decode
@@ -31,7 +32,7 @@ _RECOVERY_SECONDS = 120  # a silent data link alone takes eight liveness timeout
 EXPECTED = [
     *KINDS,
     *("lost tail", "frame of an old connection", "resent upload", "resent push"),
-    *("dropped write", "torn write", "hole in a write", "checkpoint", "spill"),
+    *("dropped write", "torn write", "hole in a write", "checkpoint", "spill", "parked frame"),
     *("delta dropped: stale", "delta dropped: expired", "delta dropped: RefusedError", "creator replaced"),
     *("whole download", "download of patches", "push of rows", "pull of rows"),
     *("publish", "watch", "sync", "sync with overlap"),
@@ -115,6 +116,9 @@ class Run:
         shrink(checkpoints, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
         shrink(led_state, "ABANDONED_SECONDS", _LIVENESS / 2)
         shrink(led_state, "STALE_ROUNDS", random.choice([1, 16]))
+        shrink(outbox, "SPARE_BYTES", random.choice([-(1 << 20), 0, 1 << 20]))  # the first parks all it can
+        shrink(outbox, "FLIGHT_BYTES", random.choice([1, 1 << 20]))
+        shrink(outbox, "_LEAST_FLIGHT_BYTES", 200)
         if random.random() < 0.25:
             shrink(channel, "FIRST_CREDIT", 300)
             shrink(channel, "WINDOW_BYTES", 1000)
@@ -169,6 +173,8 @@ class Run:
                 return f"{broker.name} is behind: {broker.error}"
             if shard._stagings or shard._staged_bytes or shard._resident_bytes or shard.unwritten_bytes:
                 return f"{broker.name} still keeps deltas"
+            if shard.budget.charged_bytes or shard.budget.served:
+                return f"{broker.name} still keeps frames for readers"
             if leader and any(
                 s._offers or s.record.members or s.roster.senders for s in leader.states.values()
             ):

@@ -105,6 +105,10 @@ class Broker(Process):
         self.clock.fired["spill"] += 1
         self.soon("disk", partial(done, self._spill.append(record)))
 
+    def park(self, frame):
+        self.clock.fired["parked frame"] += 1
+        return self._spill.append(frame)
+
     def stopped(self, error):
         """Its sockets linger for a moment, so what it has sent still arrives."""
         self.error, self.alive = error, False

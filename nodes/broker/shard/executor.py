@@ -11,6 +11,7 @@ from ....runtime.limits import Limits, enforce
 from ....runtime.storage.disk import Disk, Extent
 from ..ledger import Ledger
 from ..peer import Peer
+from .outbox import Outbox, ReaderBudget
 from .staging import Part, Source, Staging, check_upload
 from .state import Reader, ServedState
 
@@ -33,7 +34,8 @@ class Shard:
         self._resources = resources
         self.ledger = ledger or Ledger()
         self.states: dict[int, ServedState] = {}
-        self.peers: dict[int, Peer] = {}  # data links, by client
+        self.outboxes: dict[int, Outbox] = {}  # of the data links, by client
+        self.budget = ReaderBudget()
         self.merged_elements = 0
         # These two time the first checkpoint.
         self.restored_index = self.ledger.index
@@ -174,14 +176,14 @@ class Shard:
     def execute(self, order: Order) -> None:
         readers: dict[int, list[Reader]] = {}
         for serve in order.serves:
-            if peer := self.peers.get(serve.client):
-                readers.setdefault(serve.state, []).append((peer.channel, serve.fetch))
+            if outbox := self.outboxes.get(serve.client):
+                readers.setdefault(serve.state, []).append((outbox, serve.fetch))
         if order.logged:
             self._apply(order.logged, readers)
         for state, own in readers.items():
             if state in self.states and self.states[state].takes_part:
-                for channel, fetch in own:
-                    self.states[state].serve(channel, fetch)
+                for outbox, fetch in own:
+                    self.states[state].serve(outbox, fetch)
 
     def _apply(self, logged: Logged, readers: dict[int, list[Reader]]) -> None:
         entry = logged.entry
@@ -192,18 +194,23 @@ class Shard:
             if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
                 self._release(staging)
         elif isinstance(entry, Create):
-            self.states = {key: state for key, state in self.states.items() if key in self.ledger.states}
-            self._release(
-                *(self._stagings.pop(key) for key in list(self._stagings) if key[0] not in self.states)
-            )
+            self._forget_unborn()
             self._add_state(entry.state)
+
+    def _forget_unborn(self) -> None:
+        """Let go of the states that have left the ledger."""
+        for gone in self.states.keys() - self.ledger.states.keys():
+            self.states[gone].drop_cache()
+            self.budget.allowed_bytes -= self.states.pop(gone).span.nbytes
+            self._release(*(self._stagings.pop(key) for key in list(self._stagings) if key[0] == gone))
 
     def _add_state(self, state: int) -> None:
         assert self.index is not None, "states are created once every shard has enrolled"
         record = self.ledger.states[state]
         self.states[state] = ServedState(
-            state, record, self.ledger.shards, self.index, self._host, self._resources
+            state, record, self.ledger.shards, self.index, self._host, self._resources, self.budget
         )
+        self.budget.allowed_bytes += self.states[state].span.nbytes
 
     def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:
         state = self.states[commit.state]

@@ -31,6 +31,7 @@ from ....runtime.rules import add_step
 from .staging import Source
 
 _SORT_PREFIX_BYTES = 64
+_ALIGNMENT = 64
 
 
 class FrameJob(NamedTuple):
@@ -52,6 +53,24 @@ def arrays_for(tensor: Tensor, settings: Settings) -> list[str]:
     return ["values", *remainder, *(f"slot{number}" for number in range(settings.rule.slots))]
 
 
+def _blank_arrays(
+    tensors: list[Tensor], bounds: dict[int, tuple[int, int]], settings: Settings
+) -> dict[int, dict[str, Array]]:
+    """Parts of one block. malloc would clear many small ones at once, but the kernel does so on first use."""
+    places = []
+    size = 0
+    for index, (start, stop) in bounds.items():
+        nbytes = (stop - start) * tensors[index].master.itemsize
+        for name in arrays_for(tensors[index], settings):
+            places.append((index, name, slice(size, size + nbytes)))
+            size += nbytes + -nbytes % _ALIGNMENT
+    block = np.zeros(size, np.uint8)
+    arrays: dict[int, dict[str, Array]] = {index: {} for index in bounds}
+    for index, name, place in places:
+        arrays[index][name] = block[place].view(tensors[index].master)
+    return arrays
+
+
 class Span:
     def __init__(
         self, state: int, layout: Layout, shard: int, settings: Settings, resources: Resources
@@ -61,13 +80,7 @@ class Span:
         self._settings = settings
         self.tensors = layout.tensors
         self.bounds = layout.spans.get(shard, {})
-        self.arrays = {
-            index: {
-                name: np.zeros(stop - start, self.tensors[index].master)
-                for name in arrays_for(self.tensors[index], settings)
-            }
-            for index, (start, stop) in self.bounds.items()
-        }
+        self.arrays = _blank_arrays(self.tensors, self.bounds, settings)
         self.elements = sum(stop - start for start, stop in self.bounds.values())
         self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
 

@@ -1,40 +1,33 @@
 """One state on one shard: merges in log order, and streams patches to the workers that follow it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 
-from ....protocol.frames import Frame
+from ....protocol.frames import Frame, encode
 from ....protocol.layout import Layout
-from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch
+from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form
 from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
-from ....runtime.net.channel import Channel
 from ....runtime.options import resolve
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
+from .outbox import Outbox, Outgoing, Parked, ReaderBudget
 from .staging import Source
 
 _MOST_PATCHES = 256
+_NEVER_INLINE = 1 << 62  # as a job's elements: it writes, and the core's thread must not wait for that
 
-Reader = tuple[Channel, Fetch]
+Reader = tuple[Outbox, Fetch]
 _StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
-
-
-@dataclass
-class _Frames:
-    """A patch, or the lossless span. Encoded once, whoever asks."""
-
-    version: int
-    size: int
-    frames: list[Frame] = field(default_factory=list)
 
 
 class ServedState:
     """Owns a span, the lane that orders all work on it, and the frames that readers are sent.
 
     Merges and reads enter the lane in the log's order, so a fetch gets the same version from every shard.
+    It keeps the newest patches, together no larger than the span. Any other answer is charged to the
+    budget or parked, and that is decided before the lane can make the next.
     """
 
     def __init__(
@@ -45,7 +38,9 @@ class ServedState:
         shard: int,
         host: Host | None,
         resources: Resources,
+        budget: ReaderBudget,
     ) -> None:
+        self._budget = budget
         self._state = state
         self._record = record
         self._stopwatch = resources.stopwatch
@@ -54,88 +49,128 @@ class ServedState:
         self.takes_part = shard in layout.spans
         self.span = Span(state, layout, shard, self.settings, resources)
         self.lane = Lane(host)
-        self._patches: deque[_Frames] = deque()  # the newest versions', together no larger than the span
-        self._patch_bytes = 0
-        self._whole: _Frames | None = None
+        self._patches: deque[Outgoing] = deque()
+        self.patch_bytes = 0
+        self._whole: Outgoing | None = None  # the newest version's values, once made; this is one of its uses
         self._steps = 0
         resources.load_kernels(layout.elements, layout.float_sizes)
 
-    def merge(self, commit: Commit, sources: Iterable[Source], readers: list[Reader]) -> int:
+    def merge(self, commit: Commit, sources: list[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
         plan = self.span.plan_merge(commit.version, sources, len(commit.deltas), commit.replace)
-        patch = _Frames(commit.version, plan.size)
-        self._whole = None
+        patch = Outgoing(plan.size)
+        plain = commit.replace or self.settings.codec.lossless
+        dense = all(source.piece.form is not Form.ROWS for source in sources)
+        # A patch of every chunk's values is a lossless copy already.
+        self._keep_whole(patch if plain and dense and patch.size == self.span.nbytes else None)
         self._patches.append(patch)
-        self._patch_bytes += patch.size
+        self.patch_bytes += patch.size
         while len(self._patches) > 1 and (
-            self._patch_bytes > self.span.nbytes or len(self._patches) > _MOST_PATCHES
+            self.patch_bytes > self.span.nbytes or len(self._patches) > _MOST_PATCHES
         ):
-            self._patch_bytes -= self._patches.popleft().size
-        listeners: dict[Channel, _StreamStart] = {}
+            self._retire(self._patches.popleft())
+        listeners: dict[Outbox, _StreamStart] = {}
         others = []
-        for channel, fetch in readers:
+        for outbox, fetch in readers:
             # A link carries one stream of a state at a time.
-            if channel not in listeners and (missing := self._missing_patches(fetch)):
-                listeners[channel] = self._stream_start(channel, fetch, missing[:-1], whole=False)
+            if outbox not in listeners and (missing := self._missing_patches(fetch)):
+                listeners[outbox] = self._stream_start(outbox, fetch, missing[:-1], whole=False)
             else:
-                others.append((channel, fetch))
-        self._run(plan, patch, listeners, "merge")
-        for channel, fetch in others:
-            self.serve(channel, fetch)
+                others.append((outbox, fetch))
+        self._run(plan, patch, listeners, "merge", park=False)
+        for outbox, fetch in others:
+            self.serve(outbox, fetch)
         return sum(job.elements for job in plan.jobs)
 
-    def serve(self, channel: Channel, fetch: Fetch) -> None:
+    def serve(self, outbox: Outbox, fetch: Fetch) -> None:
         version = self._record.version
         if fetch.rows is not None:
-            listeners = {channel: self._stream_start(channel, fetch, [], whole=True)}
-            self._run(self.span.plan_rows(version, fetch.rows), _Frames(version, 0), listeners, "encode")
+            self._read(self.span.plan_rows(version, fetch.rows), outbox, fetch)
         elif (missing := self._missing_patches(fetch)) is not None:
-            self.lane.then(self._stream_start(channel, fetch, missing, whole=False))
-        elif self._whole:
-            self.lane.then(self._stream_start(channel, fetch, [self._whole], whole=True))
+            self.lane.then(self._stream_start(outbox, fetch, missing, whole=False))
+        elif self._whole and not self._whole.lost:
+            self.lane.then(self._stream_start(outbox, fetch, [self._whole], whole=True))
         else:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
-            self._whole = _Frames(version, self.span.nbytes)
-            listeners = {channel: self._stream_start(channel, fetch, [], whole=True)}
-            self._run(self.span.plan_whole(version), self._whole, listeners, "encode")
+            self._read(self.span.plan_whole(version), outbox, fetch)
 
     def drop_cache(self) -> None:
-        self._whole = None
+        """Free a lossless copy that nobody is reading."""
+        if self._whole and self._whole.uses == 1 and self._whole not in self._patches:
+            self._keep_whole(None)
 
-    def _missing_patches(self, fetch: Fetch) -> list[_Frames] | None:
+    def _keep_whole(self, answer: Outgoing | None) -> None:
+        if self._whole:
+            self._budget.release(self._whole)
+        self._whole = answer
+        if answer:
+            answer.uses += 1
+
+    def _retire(self, patch: Outgoing) -> None:
+        self.patch_bytes -= patch.size
+        if not patch.uses or self._budget.charge(patch):
+            return
+
+        def park() -> list[Frame | Parked]:
+            """By now, the readers of a patch that was only queued may all have had it."""
+            frames = [part for part in patch.parts if isinstance(part, bytes | memoryview)]
+            return [self._budget.parked(frame) for frame in frames] if patch.uses else []
+
+        self.lane.add(None, park, _NEVER_INLINE, partial(setattr, patch, "parts"))
+
+    def _missing_patches(self, fetch: Fetch) -> list[Outgoing] | None:
         behind = self._record.version - fetch.have
         if fetch.have == NO_VERSION or fetch.rows is not None or not 0 <= behind <= len(self._patches):
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
-    def _stream_start(
-        self, channel: Channel, fetch: Fetch, ready: list[_Frames], whole: bool
-    ) -> _StreamStart:
-        begin = Begin(
-            fetch.request, self._state, fetch.sender, self._record.version, self._record.weight, whole
-        )
+    def _stream_start(self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool) -> _StreamStart:
+        version = self._record.version
+        begin = encode(Begin(fetch.request, self._state, fetch.sender, version, self._record.weight, whole))
+        for answer in ready:
+            answer.uses += 1
 
         def send() -> None:
-            channel.send(begin)
-            for patch in ready:
-                for frame in patch.frames:
-                    channel.send_frame(frame)
+            outbox.add(Outgoing(0, [begin]), 0)
+            for answer in ready:
+                for part in range(len(answer.parts)):
+                    outbox.add(answer, part)
+                self._budget.release(answer)
 
         return send
 
+    def _read(self, plan: PatchPlan, outbox: Outbox, fetch: Fetch) -> None:
+        answer = Outgoing(plan.size)
+        if fetch.rows is None:
+            self._keep_whole(answer)
+        listeners = {outbox: self._stream_start(outbox, fetch, [], whole=True)}
+        self._run(plan, answer, listeners, "encode", park=not self._budget.charge(answer))
+
     def _run(
-        self, plan: PatchPlan, into: _Frames, listeners: dict[Channel, _StreamStart], phase: str
+        self,
+        plan: PatchPlan,
+        into: Outgoing,
+        listeners: dict[Outbox, _StreamStart],
+        phase: str,
+        *,
+        park: bool,
     ) -> None:
-        def done(result: tuple[Frame, float]) -> None:
-            frame, seconds = result
+        def make(work: Callable[[], Frame]) -> tuple[Frame | Parked, float]:
+            frame, seconds = self._stopwatch.timed(work)
+            return self._budget.parked(frame) if park else frame, seconds
+
+        def done(result: tuple[Frame | Parked, float]) -> None:
+            part, seconds = result
             self._stopwatch.charge(phase, seconds)
-            into.frames.append(frame)
-            for channel, start in listeners.items():
-                if len(into.frames) == 1:
+            into.parts.append(part)
+            for outbox, start in listeners.items():
+                if len(into.parts) == 1:
                     start()  # only now, so that one packet and one wake-up serve both
-                channel.send_frame(frame)
+                outbox.add(into, len(into.parts) - 1)
+            self._budget.release(into)
 
         self._steps += 1
+        into.uses += len(plan.jobs)
         for job in plan.jobs:
             step = None if job.step is None else (self._steps, job.step)
-            self.lane.add(step, partial(self._stopwatch.timed, job.work), job.elements, done)
+            self.lane.add(step, partial(make, job.work), _NEVER_INLINE if park else job.elements, done)

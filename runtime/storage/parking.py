@@ -1,0 +1,31 @@
+"""Temporary files for the frames that a broker's slow readers are still owed."""
+
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from ...protocol.errors import StorageError
+from ...protocol.frames import Frame
+from .disk import Extent
+from .files import explained
+from .journal import Spill
+
+_RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk
+
+
+class Parking:
+    """Any thread may use it. It leaves a reserve free, since a journal that finds none ends the broker."""
+
+    def __init__(self, directory: Path | None) -> None:
+        self._directory = directory
+        self._spill = Spill(directory)
+        self._lock = threading.Lock()
+
+    def park(self, frame: Frame) -> Extent:
+        with self._lock, explained("write a temporary file in", self._directory or Path("TMPDIR")):
+            directory = self._directory or tempfile.gettempdir()
+            disk = shutil.disk_usage(directory)
+            if disk.free < min(_RESERVE_BYTES, disk.total // 10):
+                raise StorageError(f"The disk of {directory} is nearly full. Free some space there.")
+            return self._spill.append(frame)
