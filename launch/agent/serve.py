@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -292,10 +292,8 @@ def _locate(command: list[bytes]) -> list[bytes]:
 
 
 def _read_store(directory: Path) -> Iterator[list[messages.FilePiece]]:
-    from ...runtime.storage.store import Store
+    from ...runtime.storage.store import Store, watching
 
-    store = Store(directory, create=False)  # for its lock: a broker that still writes would tear the copy
-    try:
+    # A broker that still writes would tear the copy.
+    with watching([directory], must_rest=True), closing(Store(directory, read_only=True)):
         yield from read_pieces(directory, all_files(directory))
-    finally:
-        store.close()

@@ -1,6 +1,7 @@
 """`syncline export`."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -67,7 +68,9 @@ def _read(name: str, directories: list[Path]) -> "Snapshot":
             raise UsageError(
                 f"There is no directory {directory}. Give --dir a run's or a broker's directory."
             )
-    states = read_states([store for directory in directories for store in store_directories(directory)])
+    with ExitStack() as stack:
+        found = [stack.enter_context(store_directories(directory)) for directory in directories]
+        states = read_states([store for stores in found for store in stores])
     if name not in states:
         known = ", ".join(map(repr, sorted(states)[:20])) or "none"
         raise UsageError(f"{directories[0]} has no state {name!r}. Its states: {known}.")

@@ -5,8 +5,10 @@ import os
 import secrets
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 from msgspec import Struct
@@ -54,11 +56,8 @@ class RunDirectory:
         return (self.path / _LOCK).is_file()
 
     def is_live(self) -> bool:
-        try:
-            with (self.path / _LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+        with suppress(OSError), (self.path / _LOCK).open() as lock:
+            return _is_held(lock)
         return False
 
     def read(self) -> Record:
@@ -81,18 +80,31 @@ class RunDirectory:
         with explained("write", path):
             write_atomically(path, [text.encode(), b"\n"])
 
-    def lock(self) -> None:
+    def _take_lock(self) -> None:
         self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         for _ in range(20):  # is_live holds it for an instant
             with suppress(BlockingIOError):
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.02)
-        self.unlock()
-        raise UsageError(
+        self._unlock()
+        raise self._going_on()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keep launchers out, as far as the file system's locks reach. It writes nothing."""
+        with explained("read", self.path):
+            lock = (self.path / _LOCK).open()
+        with lock:
+            if _is_held(lock):
+                raise self._going_on()
+            yield
+
+    def _going_on(self) -> UsageError:
+        return UsageError(
             f"The run in {self.path} is going on. End it with `syncline stop --dir {self.path}`."
         )
 
-    def unlock(self) -> None:
+    def _unlock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -103,7 +115,7 @@ class RunDirectory:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             if not self.exists() and any(self.path.iterdir()):
                 raise UsageError(f"{self.path} is not empty and holds no run. Give --dir a new directory.")
-            self.lock()
+            self._take_lock()
             os.utime(self.path / _LOCK)
             self.invite.unlink(missing_ok=True)
             self._failure.unlink(missing_ok=True)
@@ -134,7 +146,7 @@ class RunDirectory:
             # Brokers have served, and a reader that cannot see the lock may have fetched meanwhile.
             shutil.rmtree(self.fetched)
         self._discard_if_unused()
-        self.unlock()
+        self._unlock()
 
     def _discard_if_unused(self) -> None:
         if not self._record.exists() and not any(self.path.glob("shard-*")):
@@ -143,6 +155,15 @@ class RunDirectory:
                 for name in _OWN_FILES:
                     (self.path / name).unlink(missing_ok=True)
                 self.path.rmdir()
+
+
+def _is_held(lock: TextIO) -> bool:
+    """If no launcher holds it, it is now shared until it is closed."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def new_directory() -> Path:

@@ -8,8 +8,9 @@ import asyncio
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from ...protocol.errors import Error, StorageError, UsageError
@@ -67,7 +68,7 @@ async def _move(run: RunDirectory, record: Record, remotes: list[Remote], stores
     old = record.shards
     _remove_other_stores(run, keep=old)
     built = [run.path / Path(store.path).name for store in stores]
-    await asyncio.to_thread(reshard, await gather(run, record, record.ssh_config), built)
+    await asyncio.to_thread(reshard, await fetch_stores(run, record, run.fetched), built)
     flush_directory(run.path)
     await asyncio.gather(
         *(
@@ -94,28 +95,37 @@ def _remove_other_stores(run: RunDirectory, keep: Iterable[StorePath]) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-async def gather(run: RunDirectory, record: Record, ssh_config: str | None) -> list[Path]:
-    """The shards' directories on this machine."""
+async def fetch_stores(run: RunDirectory, record: Record, into: Path) -> list[Path]:
+    """The shards' directories on this machine. Other hosts' go `into` a folder, whole or not at all."""
 
-    async def fetch(store: StorePath) -> Path:
+    async def local_path(store: StorePath) -> Path:
         if not store.host:
             return path_of(run, store)
-        copy = run.fetched / Path(store.path).name
-        if not copy.is_dir():
-            partial = copy.with_suffix(".part")
-            shutil.rmtree(partial, ignore_errors=True)
-            try:
-                async with _connected_to(store, ssh_config) as remote:
-                    order = messages.Get(os.fsencode(store.path))
-                    while pieces := await remote.pipe.ask(order, list[messages.FilePiece]):
-                        with explained("write", partial):
-                            write_pieces(partial, pieces, durable=True)
-            except Error as error:
-                raise StorageError(f"Cannot fetch {store.path} from {store.host.name}: {error}") from None
-            partial.rename(copy)
-        return copy
+        name = Path(store.path).name
+        if (run.fetched / name).is_dir():
+            return run.fetched / name
+        try:
+            await _fetch(store, record.ssh_config, into / name)
+        except Error as error:
+            raise StorageError(f"Cannot fetch {store.path} from {store.host.name}: {error}") from None
+        return into / name
 
-    return await asyncio.gather(*map(fetch, record.shards))
+    return await asyncio.gather(*map(local_path, record.shards))
+
+
+async def _fetch(store: StorePath, ssh_config: str | None, copy: Path) -> None:
+    partial = copy.with_suffix(f".{secrets.token_hex(4)}.part")  # two exports may run at once
+    try:
+        async with _connected_to(store, ssh_config) as remote:
+            order = messages.Get(os.fsencode(store.path))
+            while pieces := await remote.pipe.ask(order, list[messages.FilePiece]):
+                with explained("write", partial):
+                    write_pieces(partial, pieces, durable=True)
+        if not copy.is_dir():
+            with explained("write", copy):
+                partial.rename(copy)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @asynccontextmanager
@@ -129,17 +139,22 @@ async def _connected_to(store: StorePath, ssh_config: str | None) -> AsyncIterat
         await disconnect([remote])
 
 
-def store_directories(directory: Path) -> list[Path]:
-    """The directories of a stopped run's shards. Those on other hosts are fetched over ssh, once."""
+@contextmanager
+def store_directories(directory: Path) -> Iterator[list[Path]]:
+    """The directories of a stopped run's shards, with launchers kept out meanwhile.
+
+    Those on other hosts are fetched over ssh: once, or each time if the run's directory is read-only.
+    """
     run = RunDirectory(directory)
     if not run.exists():
-        return [directory]
-    with explained("use", run.path):
-        run.lock()
-    try:
+        yield [directory]
+        return
+    with ExitStack() as stack:
+        stack.enter_context(run.reading())
         record = run.read()
         if not record.shards:
             raise UsageError(f"The run in {directory} kept no states.")
-        return asyncio.run(gather(run, record, record.ssh_config))
-    finally:
-        run.unlock()
+        into = run.fetched
+        if any(store.host for store in record.shards) and not os.access(run.path, os.W_OK):
+            into = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="syncline-")))
+        yield asyncio.run(fetch_stores(run, record, into))

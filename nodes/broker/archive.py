@@ -1,4 +1,7 @@
-"""The directories of a stopped broker: reading their states, and dealing them out to other shards."""
+"""The directories of a stopped broker: reading their states, and dealing them out to other shards.
+
+Neither writes to them.
+"""
 
 import os
 import secrets
@@ -15,7 +18,7 @@ from ...protocol.messages import NO_VERSION, Order
 from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
 from ...runtime.stopwatch import Stopwatch
-from ...runtime.storage.store import Store
+from ...runtime.storage.store import Store, watching
 from ..snapshot import Snapshot, snapshot_of
 from .checkpoints import array_name, checkpoint_of
 from .recovery import recover
@@ -28,7 +31,7 @@ Directories = Sequence[str | os.PathLike[str]]
 def read_states(directories: Directories) -> dict[str, Snapshot]:
     """The newest version of every state. Give every shard's directory, in any order."""
     states = {}
-    with _recovered(directories) as shards:
+    with watching(directories, must_rest=False), _recovered(directories) as shards:
         for key, record in shards[0].ledger.states.items():
             if record.version != NO_VERSION:
                 layout = Layout(record.definition.tensors, 1)
@@ -42,7 +45,7 @@ def read_states(directories: Directories) -> dict[str, Snapshot]:
 
 def reshard(directories: Directories, new_directories: Directories) -> None:
     """Write the same states, bit for bit, as one new directory for each new shard. The old ones stay."""
-    with _recovered(directories) as shards, ExitStack() as stack:
+    with watching(directories, must_rest=True), _recovered(directories) as shards, ExitStack() as stack:
         stores = [stack.enter_context(closing(Store(directory))) for directory in new_directories]
         for store in stores:
             if store.load() is not None or list(store.records()):
@@ -70,7 +73,7 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
 def _recovered(directories: Directories) -> Iterator[list[Shard]]:
     """All shards in order, each brought level with the leader."""
     with ExitStack() as stack:
-        stores = [stack.enter_context(closing(Store(directory, create=False))) for directory in directories]
+        stores = [stack.enter_context(closing(Store(directory, read_only=True))) for directory in directories]
         resources = ProcessResources(Stopwatch(time.monotonic, "wait"))
         found = {store.id: recover(store, resources) for store in stores}
         leaders = [

@@ -53,12 +53,12 @@ class _FileExtent:
 class Segment:
     """One thread at a time writes to it."""
 
-    def __init__(self, path: Path, store_id: str, number: int) -> None:
+    def __init__(self, path: Path, store_id: str, number: int, *, read_only: bool = False) -> None:
         self.number = number
         self.size = _START
         self._synced = _START
         self._sealed = _START  # the size at which there is nothing new to sync
-        self._file = File(os.open(path, os.O_RDWR), path)
+        self._file = File(os.open(path, os.O_RDONLY if read_only else os.O_RDWR), path)
         self._appender = Appender(self._file)
         header = self._file.read(0, _START)
         if header[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(header[: _HEADER.size])):

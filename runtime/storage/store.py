@@ -5,8 +5,8 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -50,12 +50,56 @@ def _drop_inherited_locks() -> None:
 os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
-class Store:
-    """Use in this order: load(), records() to its end, then the writing methods."""
+def _in_use(directory: Path) -> StorageError:
+    return StorageError(
+        f"{directory} is in use by a running broker. Stop that first, or export from it with --broker, "
+        "which takes the file `invite` in a run's directory."
+    )
 
-    def __init__(self, directory: str | os.PathLike[str], *, create: bool = True) -> None:
+
+@contextmanager
+def watching(directories: Iterable[str | os.PathLike[str]], *, must_rest: bool) -> Iterator[None]:
+    """Notice a broker whose lock does not reach this node, by its writes.
+
+    What is read beside it either passes every check, and is a true version, or looks damaged though it is
+    not. A copy that is to replace the directories `must_rest`: a true version is not enough for that.
+    """
+    before = {Path(directory): _listing(directory) for directory in directories}
+
+    def check() -> None:
+        for directory, listing in before.items():
+            if _listing(directory) != listing:
+                raise _in_use(directory) from None
+
+    try:
+        yield
+    except (StorageError, OSError):
+        check()
+        raise
+    if must_rest:
+        check()
+
+
+def _listing(directory: str | os.PathLike[str]) -> dict[str, tuple[int, int]]:
+    found = {}
+    for path in Path(directory).glob("journal-*"):
+        with suppress(OSError), path.open("rb") as file:  # NFS renews what it has cached only at an open
+            status = os.fstat(file.fileno())
+            found[path.name] = (status.st_size, status.st_mtime_ns)
+    return found
+
+
+class Store:
+    """Use in this order: load(), records() to its end, then the writing methods.
+
+    One that is `read_only` changes nothing, not even a torn tail: where `flock` is local to a node, a broker
+    that it cannot see may be writing there.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, read_only: bool = False) -> None:
         self.directory = Path(directory).absolute()
         self.segment = 0
+        self._read_only = read_only
         self._lock: File | None = None
         self._open: Segment | None = None
         self._first: int | None = None  # the oldest kept segment; the checkpoint knows it
@@ -63,8 +107,11 @@ class Store:
         self._amending = threading.Lock()
         with explained("open", self.directory):
             if not self._is_made():
-                self._claim(create)
-            self._take_lock()
+                self._claim()
+            if read_only:
+                self._share_lock()
+            else:
+                self._take_lock()
             try:
                 self._manifest = self._read_manifest() if self._is_made() else self._make()
             except BaseException:
@@ -101,6 +148,8 @@ class Store:
                 yield from segment.read(following.previous_size)
                 segment = following
             yield from segment.read(None)
+        if self._read_only:
+            return
         with self._writing("recover"):
             segment.mend()
             flush_directory(self.directory)  # the last process may have died between a rename and its sync
@@ -159,8 +208,9 @@ class Store:
         # A second fsync can succeed although the first one's pages are gone, so one failure is final.
         if self._failure:
             raise StorageError(self._failure)
-        if not self._lock:
-            raise StorageError(f"Cannot {action} {self.directory}: the store is closed.")
+        if self._read_only or not self._lock:
+            why = "open for reading" if self._read_only else "closed"
+            raise StorageError(f"Cannot {action} {self.directory}: the store is {why}.")
         try:
             with explained(action, self.directory):
                 yield
@@ -176,7 +226,7 @@ class Store:
     def _is_made(self) -> bool:
         return (self.directory / _MANIFEST).exists()
 
-    def _claim(self, create: bool) -> None:
+    def _claim(self) -> None:
         """Make the directory, or check that it holds no more than an interrupted first start leaves."""
         first = self._segment_path(1)
         harmless = {_LOCK, "lost+found", _MANIFEST + UNFINISHED, first.name + UNFINISHED}
@@ -187,7 +237,7 @@ class Store:
             return  # another broker has just made it; the lock decides
         if any(name == _CHECKPOINT or _SEGMENT.fullmatch(name) for name in names):
             raise self._missing(self.directory / _MANIFEST)
-        if not create:
+        if self._read_only:
             raise StorageError(f"{self.directory} is not a broker's directory: it has no {_MANIFEST}.")
         if names:
             raise StorageError(
@@ -210,6 +260,19 @@ class Store:
             raise StorageError(
                 f"{self.directory} is in use by another broker. Stop that one, or name another directory."
             ) from None
+
+    def _share_lock(self) -> None:
+        """Keep brokers out, if there is a lock file and the file system has locks."""
+        path = self.directory / _LOCK
+        _stores.add(self)
+        try:
+            lock = File(os.open(path, os.O_RDONLY), path)
+            fcntl.flock(lock.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(self.directory) from None
+        except OSError:
+            return
+        self._lock = lock
 
     def _make(self) -> _Manifest:
         manifest = _Manifest(FORMAT, os.urandom(16).hex(), segment=1, checkpoint=False)
@@ -252,7 +315,7 @@ class Store:
         path = self._segment_path(number)
         if not path.exists():
             raise self._missing(path)
-        return Segment(path, self.id, number)
+        return Segment(path, self.id, number, read_only=self._read_only)
 
     def _trim(self, first: int) -> None:
         for number in self._segment_numbers():

@@ -31,7 +31,7 @@ def opened(directory):
 
 
 def contents(directory):
-    store = Store(directory, create=False)
+    store = Store(directory)
     try:
         checkpoint = store.load()
         return checkpoint and checkpoint.meta, [record for _, record in store.records()]
@@ -209,7 +209,7 @@ def test_a_directory_with_other_files_is_left_alone(tmp_path):
     with pytest.raises(StorageError, match=r"not empty.*thesis\.tex"):
         Store(tmp_path)
     with pytest.raises(StorageError, match="not a broker's directory"):
-        Store(tmp_path / "absent", create=False)
+        Store(tmp_path / "absent", read_only=True)
     with pytest.raises(StorageError, match="Not a directory"):
         Store(tmp_path / "thesis.tex")
     assert files(tmp_path) == {"thesis.tex": b"mine"}
