@@ -1,6 +1,5 @@
 """The `syncline` command. Every command imports what is heavy only when it runs."""
 
-import io
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from ...protocol.errors import Error
 from ...runtime.events import LOG_VARIABLE, LogLine, tell_launcher
 from ..terminal import complain
 from . import broker, demo, export, invite, run, status, stop
+from .process import check_stdout, unwinding_on_signals
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
@@ -61,9 +61,9 @@ def _configure(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
+    check_stdout()
     try:
-        app(prog_name="syncline")
+        with unwinding_on_signals():
+            app(prog_name="syncline")
     except Error as error:
         sys.exit(complain(error))
