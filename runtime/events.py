@@ -19,12 +19,16 @@ class Listening(Struct, tag=True):
     """A broker has recovered its directory, and serves."""
 
 
-class StopBegun(Struct, tag=True):
+class Stopping(Struct, tag=True):
     """A client has asked the leader to stop, and it waits for the workers to leave."""
+
+    absent: list[str]  # the shards that it misses. It is sent again when they change
 
 
 class StopDone(Struct, tag=True):
     """A broker ends because a client asked it to."""
+
+    absent: list[str]
 
 
 class LogLine(Struct, tag=True):
@@ -43,7 +47,7 @@ class RoundDone(Struct, tag=True):
     loss: float | None  # JSON has None for what is not finite
 
 
-ProcessEvent = Listening | StopBegun | StopDone | LogLine | BrokerMissed | RoundDone
+ProcessEvent = Listening | Stopping | StopDone | LogLine | BrokerMissed | RoundDone
 
 
 def tell_launcher(event: ProcessEvent) -> None:

@@ -6,9 +6,9 @@ import resource
 import signal
 from contextlib import ExitStack, suppress
 
-from ...nodes.broker.service import Broker
+from ...nodes.broker.service import Broker, absent_at_stop
 from ...protocol.errors import Error
-from ...runtime.events import Listening, StopBegun, StopDone, tell_launcher
+from ...runtime.events import Listening, StopDone, Stopping, tell_launcher
 from ..agent.notices import NOTICES
 from .heap import tune_heap
 
@@ -61,7 +61,7 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             stack.callback(asyncio.create_task(_report_a_stop(broker)).cancel)
             try:
                 await broker.wait_stopped()
-                tell_launcher(StopDone())
+                tell_launcher(StopDone(absent_at_stop(broker) or []))
                 with suppress(OSError, Error):  # whoever read the first line may have gone
                     print("stopped by a client", flush=True)
             except asyncio.CancelledError:
@@ -72,6 +72,9 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
 
 
 async def _report_a_stop(broker: Broker) -> None:
-    while not broker.stopping:
+    told = None
+    while True:
+        if (absent := absent_at_stop(broker)) is not None and absent != told:
+            told = absent
+            tell_launcher(Stopping(absent))
         await asyncio.sleep(0.5)
-    tell_launcher(StopBegun())

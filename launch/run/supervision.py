@@ -1,6 +1,7 @@
 """What to restart, and when a run is over. Events and the time go in; decisions come out."""
 
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -68,12 +69,11 @@ def exit_code(death: Death) -> int:
     return 128 - death.code if death.code < 0 else death.code or 1
 
 
-def _stopped_without(brokers: list[Process]) -> Ending:
-    labels = ", ".join(broker.label for broker in brokers)
+def _stopped_without(shards: Sequence[str]) -> Ending:
     return Ending(
         1,
-        f"Stopped while {labels} was down, so steps since the last sync are lost. "
-        "Bring it back to resume or export.",
+        f"Stopped while {', '.join(shards)} was down, so steps since the last sync are lost. "
+        "Its directory is needed to resume or export.",
     )
 
 
@@ -90,10 +90,15 @@ class Supervision:
         self._failure: Ending | None = None
         self._stage = RunStage.TRAINING
         self._stage_since = 0.0
+        self._absent: Sequence[str] = ()  # a shard that hangs or is cut off is down only to its leader
 
     @property
     def is_stopped(self) -> bool:
         return self._stage is RunStage.STOPPED
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
     @property
     def all_serve(self) -> bool:
@@ -125,19 +130,20 @@ class Supervision:
         """It was waiting to start, and is no longer wanted."""
         process.phase = Phase.ABANDONED
 
-    def stop_begun(self, now: float) -> None:
+    def stopping(self, now: float, absent: Sequence[str] = ()) -> None:
+        self._absent = absent
         if self._stage is RunStage.TRAINING and not any(broker.is_dismissed for broker in self._brokers):
             self._stage = RunStage.STOPPING
             self._stage_since = now
 
-    def stop_done(self, broker: Process, now: float) -> None:
+    def stop_done(self, broker: Process, now: float, absent: Sequence[str] = ()) -> None:
         broker.phase = Phase.LEAVING
-        self.stop_begun(now)
+        self.stopping(now)
         if self._stage is RunStage.STOPPING:
             self._stage = RunStage.STOPPED
             self._stage_since = now
-            if down := self._brokers_down():
-                self._fail(_stopped_without(down))
+        if self.is_stopped and (down := self._brokers_down() or absent):
+            self._fail(_stopped_without(down))
 
     def missed_broker(self, worker: Process) -> None:
         worker.missed_the_stop = self._stage is not RunStage.TRAINING
@@ -191,10 +197,12 @@ class Supervision:
         if self._failure:
             return self._failure
         phases = {worker.phase for worker in self._workers}
-        if self._stage is RunStage.STOPPING and (down := self._brokers_down()):
-            waited = now - max(self._stage_since, min(broker.since for broker in down))
-            if waited >= STOP_SHARD_PATIENCE_SECONDS or Phase.RUNNING not in phases:
+        if self._stage is RunStage.STOPPING:
+            down = self._brokers_down()
+            if down and Phase.RUNNING not in phases:
                 return _stopped_without(down)
+            if (down or self._absent) and now - self._stage_since >= STOP_SHARD_PATIENCE_SECONDS:
+                return _stopped_without(down or self._absent)
         was_stopped = self._stage is not RunStage.TRAINING
         if Phase.RUNNING not in phases and (Phase.DONE in phases or was_stopped):
             lost = ", ".join(worker.label for worker in self._workers if worker.phase is not Phase.DONE)
@@ -220,8 +228,8 @@ class Supervision:
         if process in self._brokers[:1] and self._stage is RunStage.STOPPING:
             self._stage = RunStage.TRAINING  # the next leader will not know of the stop
 
-    def _brokers_down(self) -> list[Process]:
-        return [broker for broker in self._brokers if broker.phase in (Phase.STARTING, Phase.AWAY)]
+    def _brokers_down(self) -> list[str]:
+        return [broker.label for broker in self._brokers if broker.phase in (Phase.STARTING, Phase.AWAY)]
 
     def _broker_is_away(self) -> bool:
         return not self.is_stopped and any(broker.phase is Phase.AWAY for broker in self._brokers)

@@ -81,6 +81,10 @@ class Supervisor:
     async def finish_brokers(self, invite: str) -> None:
         """Let invited workers finish, then give the brokers time for their checkpoints."""
         supervision = self._supervision
+
+        def is_over() -> bool:
+            return supervision.has_failed or not self._alive(self._brokers)
+
         with suppress(Error):
             await self._wait_for_invited_workers(invite)
         supervision.dismiss_brokers()
@@ -88,11 +92,11 @@ class Supervisor:
             # Unlike a signal, this tells observers that the run is over, and gives them a last pull.
             with suppress(Error, TimeoutError):
                 await stop_at(invite, timeout=10)
-                await self._until(lambda: not self._alive(self._brokers), seconds=30)
+                await self._until(is_over, seconds=30)
         for broker in self._alive(self._brokers):
             if broker.process.phase is not Phase.LEAVING:  # a signal would kill it on its way out
                 self.spawn(_tell_if_there(broker.remote, messages.Terminate(self._running[broker])))
-        await self._until(lambda: not self._alive(self._brokers), CHECKPOINT_SECONDS)
+        await self._until(is_over, CHECKPOINT_SECONDS)
 
     async def end_workers(self, seconds: float) -> None:
         """The brokers go on meanwhile, and are restarted, so that a script can close its run and save."""
@@ -200,10 +204,10 @@ class Supervisor:
                 self._transcript.broker_log(report.name, line)
             case events.Listening():
                 self._supervision.listening(process)
-            case events.StopBegun():
-                self._supervision.stop_begun(time.monotonic())
-            case events.StopDone():
-                self._supervision.stop_done(process, time.monotonic())
+            case events.Stopping(absent):
+                self._supervision.stopping(time.monotonic(), absent)
+            case events.StopDone(absent):
+                self._supervision.stop_done(process, time.monotonic(), absent)
         self._changed.set()
 
     async def _keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
@@ -234,7 +238,7 @@ class Supervisor:
         while self._supervision.all_serve and not self._supervision.is_stopped:
             status = await status_at(invite, timeout=3)
             if status.stopping:  # the workers may hear of a stop before the launcher does
-                self._supervision.stop_begun(time.monotonic())
+                self._supervision.stopping(time.monotonic())
             if not (ranks := ranks_in(status)):
                 return
             if not announced:

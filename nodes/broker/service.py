@@ -103,12 +103,6 @@ class Broker:
     def timers(self) -> Timers:
         return Timers(self._stopwatch)
 
-    @property
-    def stopping(self) -> bool:
-        """True once a client has asked this leader to stop."""
-        leader = self._started().core.leader
-        return leader is not None and leader.shutdown.begun
-
     def status(self) -> Status:
         service = self._started()
         with suppress(RuntimeError):  # the loop has closed
@@ -155,6 +149,12 @@ class _ServiceStage(Enum):
     SERVING = auto()
     CLOSING = auto()  # nothing is read and no timer runs, but the last checkpoint is written
     RELEASED = auto()  # sockets and files are closed
+
+
+def absent_at_stop(broker: Broker) -> list[str] | None:
+    """The shards that a stopping leader misses. None until it is asked to stop. It never waits."""
+    leader = broker._started().core.leader
+    return leader.shutdown.absent if leader and leader.shutdown.begun else None
 
 
 class _Service(LoopHost):

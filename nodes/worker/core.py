@@ -163,11 +163,9 @@ class WorkerCore:
             raise
 
     def stop(self) -> Steps[None]:
-        yield from self.links.request(m.Stop(next(self.links.ids)), m.Done)
-        while not (yield from self.links.within(10, lambda: not self.links.control.up)):
-            logger.warning(
-                "Waiting up to two minutes for the workers to leave. `syncline status` names them."
-            )
+        waiting = "Waiting up to two minutes for the workers to leave. `syncline status` names them."
+        yield from self.links.request(m.Stop(next(self.links.ids)), m.Done, explanation=waiting)
+        yield from self.links.until(lambda: not self.links.control.up)
 
     def abandon(self, state: OpenState) -> None:
         self._states.pop(state.inflight.sender, None)

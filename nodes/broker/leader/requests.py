@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from ....protocol import messages as m
-from ....protocol.errors import Error, ProtocolError
+from ....protocol.errors import Error, ProtocolError, UnreachableError
 from ....protocol.layout import Layout
 from ....protocol.rows import INDEX
 from ....protocol.status import Status
@@ -155,7 +155,7 @@ class Leader:
             self._reply(peer, m.StatusReply(message.request, self._status()))
         elif isinstance(message, m.Stop):
             self._begin_stop()
-            self._reply(peer, m.Done(message.request))
+            self.shutdown.when_over(lambda: self._reply(peer, _stop_reply(message, self.shutdown.absent)))
             self._host.call_at(self._host.now(), self._stop_if_due)
         else:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
@@ -249,6 +249,16 @@ class Leader:
         if self.shutdown.begun:
             senders = (sender for client in self.clients.values() for sender in client.senders.values())
             self.shutdown.advance({sender.role for sender in senders})
+
+
+def _stop_reply(stop: m.Stop, absent: list[str]) -> m.Done:
+    if not absent:
+        return m.Done(stop.request)
+    text = (
+        f"The broker stopped while {', '.join(absent)} was down, so steps since the last sync are lost. "
+        "Its directory is needed to resume or export."
+    )
+    return m.Done(stop.request, UnreachableError.__name__, text)
 
 
 def _check_fetch(layout: Layout, fetch: m.Fetch | None) -> None:

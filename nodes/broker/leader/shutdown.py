@@ -8,6 +8,7 @@ from ....runtime.host import Host
 from .log import Log
 
 STOP_SECONDS = 120.0  # how long workers get to flush after a stop
+SHARD_SECONDS = 55.0  # or only this long if a shard is down, since nobody can flush without it
 _LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final version
 _LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
 
@@ -27,6 +28,9 @@ class Shutdown:
         self._stopped = stopped
         self.duty = Duty.SERVING
         self._deadline = 0.0
+        self._shard_deadline = 0.0
+        self._askers: list[Callable[[], None]] = []
+        self.absent: list[str] = []  # the shards that are down, or once it is over, that were not told to go
 
     @property
     def begun(self) -> bool:
@@ -35,13 +39,27 @@ class Shutdown:
     def begin(self) -> None:
         self.duty = Duty.DRAINING
         self._deadline = self._host.now() + STOP_SECONDS
+        self._shard_deadline = self._host.now() + SHARD_SECONDS
+
+    def when_over(self, callback: Callable[[], None]) -> None:
+        if self.duty is Duty.OVER:
+            callback()
+        else:
+            self._askers.append(callback)
 
     def advance(self, roles: Collection[Role]) -> None:
         """`roles` are those in which states are still open."""
+        if self.duty is Duty.OVER:
+            return
         now = self._host.now()
+        self.absent = self._log.absent_shards()
+        if self.absent and now >= self._shard_deadline:
+            self._deadline = now
         if "worker" not in roles:
             self._deadline = min(self._deadline, now + _LAST_PULL_SECONDS * bool(roles))
         if now >= self._deadline:
             self.duty = Duty.OVER
+            for callback in self._askers:
+                callback()
             self._log.order(Order(stop=True))
             self._log.then(lambda: self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped))
