@@ -14,6 +14,8 @@ class Hangup(Enum):
     CLOSED = "the connection was closed"
     SILENT = "it does not answer"
     DENIED = "it refused the handshake"
+    NO_SUCH_HOST = "there is no such host"
+    NO_NAME_SERVER = "no such host is known, and the name server does not answer"
 
 
 class Wire(Protocol):

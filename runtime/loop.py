@@ -16,9 +16,10 @@ import zmq
 
 from ..protocol.frames import Frame
 from .host import Hangup, Subscription, Wire
-from .net.addresses import split_address
+from .net.addresses import has_name, split_address, tcp_address
 from .net.dialling import Dealer, Subscriber
 from .net.keys import Credentials
+from .net.names import NamedWire
 from .pool import Pool
 from .resources import ProcessResources
 from .stopwatch import Stopwatch
@@ -80,6 +81,7 @@ class LoopHost(ProcessResources):
         self._loop = thread.loop
         self._credentials = credentials
         self._failed = failed
+        self._answered: dict[str, str] = {}  # for a host's name, the address at which it last did
         self.timers_run = True
         self.shards: Callable[[], int] = lambda: 1  # among which a new connection shares the link
 
@@ -119,6 +121,8 @@ class LoopHost(ProcessResources):
     def dial(
         self, address: str, on_frame: Callable[[Frame], None], on_hangup: Callable[[Hangup], None]
     ) -> Wire:
+        if has_name(address):
+            return NamedWire(address, on_frame, on_hangup, self.dial, self.post, self._answered)
         callbacks = partial(self.guarded, on_frame), partial(self.guarded, on_hangup)
         return Dealer(self._thread.context, self._loop, address, self._credentials, *callbacks, self.shards())
 
@@ -131,6 +135,9 @@ class LoopHost(ProcessResources):
         return False
 
     def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Subscription:
+        if has_name(address):
+            name, port = split_address(address)
+            address = tcp_address(self._answered.get(name, name), port)
         return Subscriber(
             self._thread.context, self._loop, address, self._credentials, partial(self.guarded, on_hint)
         )

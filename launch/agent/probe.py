@@ -7,10 +7,10 @@ import random
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 
 from ...protocol.errors import UsageError
+from ...runtime.net.names import numbers_of, own_number_towards
 from .messages import Probe
 
 LOOPBACK = "127.0.0.1"
@@ -45,28 +45,29 @@ class ProbeServer:
 
 def _bind(interface: str, port: int, strict: bool) -> socket.socket:
     ports = [port] if strict else [port or random.choice(PORTS), *random.sample(PORTS, 100)]
+    both = not interface and socket.has_dualstack_ipv6()  # as the broker will listen
+    family = socket.AF_INET6 if both else socket.AF_INET
     for candidate in ports:
         try:
-            return socket.create_server((interface, candidate), backlog=1024)
+            return socket.create_server(
+                (interface, candidate), family=family, backlog=1024, dualstack_ipv6=both
+            )
         except OSError as error:
             cause = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
     raise UsageError(f"port {ports[0]} {cause}. Choose another with --port.")
 
 
-def resolve(name: str) -> Iterator[str]:
-    # Debian gives a machine's own name the address 127.0.1.1, which means nothing to the others.
-    with suppress(OSError, UnicodeError):
-        for *_, (address, *_) in socket.getaddrinfo(name, None, socket.AF_INET, socket.SOCK_STREAM):
-            if not ipaddress.ip_address(address).is_loopback:
-                yield str(address)
+def resolve(name: str) -> list[str]:
+    """Without the addresses that mean nothing to other hosts.
+
+    Debian gives a machine's own name 127.0.1.1, and a scope, as in fe80::1%eth0, names one host's interface.
+    """
+    numbers = (number for number in numbers_of(name) if "%" not in number)
+    return [number for number in numbers if not ipaddress.ip_address(number).is_loopback]
 
 
 def own_address_towards(name: str) -> str | None:
-    for address in resolve(name):
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-            route.connect((address, PORTS[0]))  # picks a route and sends nothing
-            return str(route.getsockname()[0])
-    return None
+    return next(filter(None, map(own_number_towards, resolve(name))), None)
 
 
 def try_probes(probes: list[Probe]) -> list[list[str]]:
@@ -93,18 +94,22 @@ async def _try_probe(probe: Probe) -> list[str]:
                 writer.close()
         return False
 
-    async def try_name(name: str) -> None:
-        address = name if name == LOOPBACK else await asyncio.to_thread(next, resolve(name), "")
-        if address and await answers(address):
-            found[name] = address
-            if name != LOOPBACK and not limit.expired():
+    async def try_address(address: str) -> None:
+        if await answers(address):
+            answered.add(address)
+            if address != LOOPBACK and not limit.expired():
                 limit.reschedule(min(deadline, loop.time() + LATE_ANSWER_SECONDS))
+
+    async def try_name(name: str) -> None:
+        addresses[name] = [name] if name == LOOPBACK else await asyncio.to_thread(resolve, name)
+        await asyncio.gather(*map(try_address, addresses[name]))
 
     loop = asyncio.get_running_loop()
     names = [*probe.names, LOOPBACK]
-    found: dict[str, str] = {}
+    addresses: dict[str, list[str]] = {}
+    answered: set[str] = set()
     deadline = loop.time() + PROBE_SECONDS
     with suppress(TimeoutError):
         async with asyncio.timeout_at(deadline) as limit:
             await asyncio.gather(*map(try_name, names))
-    return list(dict.fromkeys(found[name] for name in names if name in found))
+    return list(dict.fromkeys(each for name in names for each in addresses.get(name, []) if each in answered))

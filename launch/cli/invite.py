@@ -2,8 +2,7 @@
 
 import logging
 import os
-import socket
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +55,7 @@ def invite(
 
 def _for_workers(address: str, advertise: str | None) -> str:
     from ...runtime.net.addresses import is_ipv6, normal_address, split_address
+    from ...runtime.net.names import numbers_of
 
     if advertise:
         advertise = f"[{advertise}]" if is_ipv6(advertise) else advertise
@@ -65,7 +65,8 @@ def _for_workers(address: str, advertise: str | None) -> str:
     if address.startswith("ipc://"):
         raise UsageError(f"{address} cannot be reached from another machine. Bind the broker to tcp://.")
     host, port = split_address(address)
-    meanings = _meanings("0.0.0.0" if host == "*" else host)
+    # There may be none: the name need only resolve on the worker's side.
+    meanings = list(map(ip_address, numbers_of("0.0.0.0" if host == "*" else host)))
     if any(meaning.is_unspecified for meaning in meanings):
         raise UsageError(f"{address} means every interface, which a worker cannot dial. {remedy}")
     if not port:
@@ -75,10 +76,3 @@ def _for_workers(address: str, advertise: str | None) -> str:
             "%s is a loopback address here, so this invite may work on this machine only. %s", host, remedy
         )
     return address
-
-
-def _meanings(host: str) -> list[IPv4Address | IPv6Address]:
-    try:
-        return [ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)]
-    except (OSError, UnicodeError):
-        return []  # the name need only resolve on the worker's side

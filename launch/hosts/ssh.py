@@ -117,12 +117,14 @@ def explain(host: HostEntry, stderr: str) -> str:
         return f"{host.python or 'python3'} is older than Python 3.11. Install a newer one, or {_OWN_PYTHON}."
     if "No module named 'syncline" in line or "No module named syncline" in line:
         return f"syncline is not installed for {line.partition(':')[0]}. Install it, or {_OWN_PYTHON}."
+    if "Could not resolve hostname" in line:
+        return f"there is no such host. Check the name. ({line})"
     if _was_turned_away(stderr):
         return f"sshd, there or on a jump host, keeps closing the connection. See its MaxStartups. ({line})"
     if "Host key verification failed" in line:
-        return f"ssh does not trust its host key. Run `ssh {host.name}` once to see it."
+        return f"ssh does not trust its host key. Run `ssh {shlex.quote(host.name)}` once to see it."
     if "Permission denied (" in line:
-        return f"ssh cannot log in without a password. Run `ssh-copy-id {host.name}`. ({line})"
+        return f"ssh cannot log in without a password. Run `ssh-copy-id {shlex.quote(host.name)}`. ({line})"
     return line
 
 

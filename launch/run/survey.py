@@ -8,6 +8,8 @@ from pathlib import Path
 from msgspec import structs
 
 from ...protocol.errors import Error, UnreachableError
+from ...runtime.net.addresses import tcp_address
+from ...runtime.net.names import numbers_of
 from ..agent import messages
 from ..agent.probe import LOOPBACK, ProbeServer, own_address_towards, try_probes
 from ..agent.transfer import WorkingFiles
@@ -90,7 +92,7 @@ class Survey:
         probe = await self._listen(self.leader)
         self.port = probe.port
         self.shards = [
-            ShardAddress(self.leader, f"tcp://{LOOPBACK if self._plan.tunnel else '0.0.0.0'}:{probe.port}")
+            ShardAddress(self.leader, f"tcp://{LOOPBACK if self._plan.tunnel else '*'}:{probe.port}")
         ]
         if self._plan.tunnel:
             await self._tunnel_here(probe)
@@ -152,9 +154,7 @@ class Survey:
                 )
             earlier = places[:index].count(remote)
             port = (await self._listen(remote, earlier) if earlier else self._probes[remote]).port
-            self.shards.append(
-                ShardAddress(remote, f"tcp://0.0.0.0:{port}", f"tcp://{addresses[remote]}:{port}")
-            )
+            self.shards.append(ShardAddress(remote, f"tcp://*:{port}", tcp_address(addresses[remote], port)))
 
     async def _try_everywhere(self, owners: list[Remote]) -> Reach:
         reach: Reach = {}
@@ -188,9 +188,14 @@ class Survey:
     async def _choose_routes(self, reach: dict[Remote | None, list[str]]) -> None:
         probe = self._probes[self.leader]
         common = _common([found for remote, found in reach.items() if remote and found], reach[None])
+        given = self.leader.host.address
         for remote, found in reach.items():
             if found:
-                self.routes[remote] = f"tcp://{common if common in found else found[0]}:{probe.port}"
+                host = common if common and common in found else found[0]
+                self.routes[remote] = tcp_address(host, probe.port)
+            elif remote and given and not await asyncio.to_thread(numbers_of, given):
+                text = f"cannot reach {given}: there is no such host. Correct --advertise or address=."
+                remote.problems.append(UnreachableError(text))
             elif remote:
                 tried = ", ".join(probe.names)
                 remedy = "Open that port (--port fixes it), or correct the address with --advertise"

@@ -14,6 +14,7 @@ logger = logging.getLogger("syncline")
 FIRST_SECONDS = 30.0  # for a broker that may be starting
 OUTAGE_SECONDS = 600.0  # for a broker that may be restarting, or a network that may heal
 GONE_SECONDS = 5.0  # for a broker that was stopped, or had no directory and no longer listens
+NO_HOST_SECONDS = 2.0  # at first contact, unless the timeout asks for more patience than FIRST_SECONDS
 EXPLAIN_SECONDS = 10.0
 
 
@@ -86,6 +87,9 @@ class Outage:
             )
         name = "the broker" if shard is None else f"shard {shard}"
         who = f"{name} at {link.address}: {link.hangup.value}"
+        if welcome is None and link.hangup is Hangup.NO_SUCH_HOST and self.first_seconds <= FIRST_SECONDS:
+            advice = f"Check the name. To wait for it to appear, set a timeout above {FIRST_SECONDS:g} s."
+            return Absence(who, min(borne, NO_HOST_SECONDS), advice)
         if welcome is None:
             return Absence(
                 who, self.first_seconds, "Check the address, and that `syncline broker` runs there."

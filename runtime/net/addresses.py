@@ -22,7 +22,7 @@ def normal_address(text: str) -> str:
     return f"tcp://{match[1]}:{int(match[2])}"
 
 
-def tcp_address(host: str, port: int | str) -> str:
+def tcp_address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 

@@ -16,11 +16,13 @@ from zmq.utils import z85
 
 from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
-from .addresses import is_wildcard, split_address
+from ..host import Hangup
+from .addresses import has_name, is_wildcard, split_address, tcp_address
 from .buffers import sendable
 from .descriptors import Descriptor, arrived_bytes, describe
 from .forks import withhold_port
 from .keys import Keys, public_key
+from .names import look_up, numbers_of, own_number_towards
 from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
 from .tcp import Tuner, accept_unpaced
 
@@ -32,29 +34,22 @@ _REMEMBERED_ROUTES = 50_000
 
 def resolved(address: str) -> str:
     """ZeroMQ binds to numbers and interfaces, but not to host names."""
-    if address.startswith(("ipc://", "tcp://*:", "tcp://[")):
+    if not has_name(address):
         return address
     host, port = split_address(address)
-    try:
-        return f"tcp://{plain.gethostbyname(host)}:{port}"
-    except (OSError, UnicodeError):
-        raise UsageError(
-            f"Cannot listen on {address}: there is no host {host!r}. Use an IP address."
-        ) from None
+    if isinstance(found := look_up(host), Hangup):
+        raise UsageError(f"Cannot listen on {address}: {found.value}. Check the name, or use an IP address.")
+    return tcp_address(found[0], port)
 
 
 def as_seen_from(peer: str, address: str) -> str:
     """A wildcard address with the host that leads to `peer`; `*` if the peer is on this machine."""
     if not is_wildcard(address):
         return address
-    host = "*"
-    if peer.startswith("tcp://"):
-        family = plain.AF_INET6 if "[" in peer else plain.AF_INET
-        with suppress(OSError), plain.socket(family, plain.SOCK_DGRAM) as probe:
-            probe.connect(split_address(peer))  # picks a route, and sends nothing
-            if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
-                host = f"[{own}]" if ":" in own else own
-    return f"tcp://{host}:{split_address(address)[1]}"
+    numbers = numbers_of(split_address(peer)[0]) if peer.startswith("tcp://") else []
+    own = next(filter(None, map(own_number_towards, numbers)), None)
+    host = own if own and not ipaddress.ip_address(own).is_loopback else "*"
+    return tcp_address(host, split_address(address)[1])
 
 
 class _Accepted(NamedTuple):
@@ -83,6 +78,9 @@ class Listener:
         self._reader: SocketReader | None = None
         self._accepted: dict[Hashable, _Accepted] = {}  # by route; ZeroMQ does not say when one closes
         self.announce_address = ""
+        # Only with a key: a machine that NAT hides on IPv4 may be open to the world on IPv6.
+        if keys and address.startswith("tcp://*:") and plain.has_dualstack_ipv6():
+            address = address.replace("*", "[::]")
         try:
             if keys:
                 self._admitted = z85.decode(public_key(keys.worker_secret).encode())
