@@ -27,6 +27,7 @@ _QUOTED = r"""'[^']*'|"(?:\\"|[^"])*+"|\\[ '"]"""
 _ENTRY = re.compile(rf"(?:{_QUOTED}|\[[^][]*\]|[^,])+")
 _WORD = re.compile(rf"""(?:{_QUOTED}|[^\s\ufeff'"])+|['"]""")
 _MAX_SLOTS = re.compile(r"max[_-](slots|cpu|count)|(slots|cpu|count)[_-]max")
+_SETTING = re.compile(r"([\w-]*slots|python|dir|address|shard)=", re.IGNORECASE)
 _SSH_PORTS = (22, 222, 443, 1022)  # the usual ones that could also be slots
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 
@@ -163,7 +164,7 @@ def _joined_at_equals(words: list[str]) -> list[str]:
     settings: list[str] = []
     for word in words:
         _, equals, value = settings[-1].partition("=") if settings else ("", "=", "none yet")
-        if not value and (not re.match(r"\w+=", word) if equals else word.startswith("=")):
+        if not value and (not _SETTING.match(word) if equals else word.startswith("=")):
             settings[-1] += word
         else:
             settings.append(word)
