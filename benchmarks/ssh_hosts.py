@@ -70,6 +70,16 @@ class Machine:
         self._sshd.kill()
         self._sshd.wait()
 
+    def configure_sshd(self, line):
+        with (self._root / "sshd_config").open("a") as config:
+            print(line, file=config)
+        self.stop_sshd()
+        self.start_sshd()
+
+    @property
+    def sshd_log(self):
+        return (self._root / "sshd.log").read_text()
+
     def _install(self, machines, keys):
         # As on Debian, a machine's own name resolves to 127.0.1.1.
         names = [f"{'127.0.1.1' if each is self else each.address} {each.name}" for each in machines]

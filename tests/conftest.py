@@ -6,6 +6,8 @@ from support.clusters import Cluster
 
 pytest_plugins = ["support.daemons", "support.numerics"]  # for their fixtures
 
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "JOB_COMPLETION_INDEX")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -14,7 +16,7 @@ settings.load_profile("seeded")
 def no_ambient_run(monkeypatch):
     """Keep tests away from a broker or a rank that the developer's shell has configured."""
     for name in list(os.environ):
-        if name.startswith(("SYNCLINE_", "SLURM_", "OMPI_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        if name.startswith(("SYNCLINE_", "SLURM_", "OMPI_", "PMI_")) or name in RANK_VARIABLES:
             monkeypatch.delenv(name)
 
 

@@ -51,7 +51,7 @@ def srun(node: str, argv: list[str]) -> list[str]:
     restore = shlex.join(["export", *(f"{name}={value}" for name, value in hidden.items())])
     task = ["/bin/sh", "-c", f'{restore}; exec "$@"', "sh", *argv]
     hide = [word for name in hidden for word in ("-u", name)]
-    return ["env", *hide, *_step(node, [f"--gpus-per-node={gpus}", *task])]
+    return ["env", *hide, *_step(node, [f"--gpus={gpus}", *task])]
 
 
 def _step(node: str, words: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The ssh command for a host: the user's way to it, without the settings that serve a person at a terminal."""
+"""The ssh command for a host: the user's way to it, without the settings meant for a terminal."""
 
 import asyncio
 import os

@@ -1,5 +1,6 @@
 """Output cut into lines, and directories cut into pieces."""
 
+import itertools
 import os
 import subprocess
 
@@ -71,3 +72,53 @@ def test_a_piece_cannot_be_written_outside_its_directory(tmp_path):
         with pytest.raises(UsageError, match="lies outside"):
             transfer.write_pieces(tmp_path / "copy", [FilePiece(name.encode(), 0, b"", 0o600, True)], False)
     assert not (tmp_path / "escaped").exists()
+
+
+def copied(root):
+    working = transfer.WorkingFiles(root)
+    return {str(path.relative_to(root)) for path in working.files}, "".join(working.notes)
+
+
+def test_a_link_is_copied_as_what_it_leads_to(tmp_path):
+    make(tmp_path, "job/lib/a.py", "common/b.py", "common/cache/big", "third/c.py", "env/pyvenv.cfg")
+    (tmp_path / "common/.gitignore").write_text("cache\n.gitignore\n")
+    subprocess.run(["git", "init", "-q", tmp_path / "common"], check=True)
+    links = {"job/same": "lib", "job/common": "../common", "job/env": "../env", "job/c.py": "../third/c.py"}
+    for link, target in (links | {"common/third": "../third"}).items():
+        (tmp_path / link).symlink_to(target)
+    assert copied(tmp_path / "job") == (
+        {"lib/a.py", "same/a.py", "common/b.py", "common/third/c.py", "c.py"},
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "why"),
+    [
+        ("nothing", "a broken link"),
+        ("odd\nname", "a broken link"),
+        (".", "a link to a folder that holds it"),
+        ("..", "a link to a folder that holds it"),
+        ("/", "a link to a folder that holds it"),
+        ("../pipe", "not a regular file"),
+        (os.devnull, "not a regular file"),
+        ("../data", "it would bring the copy over 1 GB"),
+    ],
+)
+def test_what_cannot_be_copied_is_named_and_the_rest_is_sent(tmp_path, target, why):
+    make(tmp_path, "job/train.py", "data/a small one", "data/big", "lib/z.py")
+    os.truncate(tmp_path / "data/big", transfer.MAX_COPY_BYTES)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "job/odd\nname").symlink_to(target)
+    (tmp_path / "job/then").symlink_to("../lib")
+    assert copied(tmp_path / "job") == ({"train.py", "then/z.py"}, f"--copy leaves out 'odd\\nname' ({why}).")
+
+
+def test_folders_that_all_link_to_one_another_are_not_followed_for_ever(tmp_path):
+    make(tmp_path, "job/train.py", *(f"web/{index}/file" for index in range(12)))
+    for source, target in itertools.permutations(range(12), 2):
+        (tmp_path / f"web/{source}/{target}").symlink_to(f"../{target}")
+    (tmp_path / "job/web").symlink_to("../web")
+    files, note = copied(tmp_path / "job")
+    assert files == {"train.py"}
+    assert note.startswith("--copy leaves out 'web' (")

@@ -249,3 +249,17 @@ def test_a_wrong_key_is_one_line_with_the_cause(hosts):
         (one.home / "invite").write_text(Keys.generate().invite("desk:7700"))
         result = on(one, "syncline", "run", "--broker", "invite", "count.py", 1)
     assert re.search("key.*invite", complaint(result, 1))
+
+
+def test_a_worker_finds_the_programs_of_its_environment_and_what_a_link_leads_to(hosts):
+    desk = hosts["desk"]
+    for folder in ("job", "common"):
+        (desk.home / folder).mkdir()
+    (desk.home / "common/note").write_text("linked\n")
+    (desk.home / "job/lib").symlink_to("../common")
+    (desk.home / "job/gone").symlink_to("nothing")
+    script(desk.home / "job/show", "cat lib/note; syncline --version")
+    flags = ["--hosts", "one", "--shards", 1, "--copy", "./show"]
+    check, run = (on(desk, "syncline", verb, *flags, directory=f"{HOME}/job") for verb in ("check", "run"))
+    assert succeeded(run) == f"[0] linked\n[0] syncline {version('syncline')}\n"
+    assert all("leaves out 'gone' (a broken link)" in text for text in (succeeded(check), run.stderr))
