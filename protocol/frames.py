@@ -92,6 +92,8 @@ def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:
 
 
 def encoded_size(tensor: Tensor, form: Form, count: int, codec: Codec) -> int:
+    if form is Form.UNCHANGED:
+        return 0
     coded = form is Form.DELTA and tensor.kind is Kind.PARAMETER
     return codec.size(count, tensor.master) if coded else count * tensor.master.itemsize
 

@@ -188,6 +188,8 @@ class Form(IntEnum):
     DELTA = 0  # a chunk's change: through the codec for parameters, else exact
     VALUE = 1  # a chunk's values, lossless
     ROWS = 2  # `rows` int64 indices, then elements start to stop of those rows laid end to end
+    REMAINDER = 3  # what the codec held back of a chunk, lossless and already weighted
+    UNCHANGED = 4  # no bytes: an exact chunk whose sender leaves it as it is
 
 
 class Piece(Struct, array_like=True, gc=False):
@@ -234,6 +236,9 @@ class Push(Tagged):
     loss: float | None = None
     fetch: Fetch | None = None  # served once the delta is committed
     computed_at: Version = NO_VERSION  # if set, the delta is dropped when this is long ago
+    # A remainder joins no round, and waits in the log for the next version. The rule adds it, or picks among
+    # several as it picked among the last round's deltas.
+    remainder: Literal["", "added", "picked"] = ""
 
 
 class Skip(Tagged):
@@ -248,6 +253,8 @@ class Receipt(Tagged):
     version: Version = NO_VERSION
     error: str = ""  # an error class, STALE or EXPIRED
     text: str = ""
+    share: float = 0.0  # the delta's share of its version,
+    count: Count = 0  # which had this many deltas
 
 
 STALE = "stale"  # computed too many versions ago
@@ -262,6 +269,8 @@ class Begin(Request):
     version: Version
     weight: float
     whole: bool = False
+    share: float = 0.0  # these two as in the sender's last receipt
+    count: Count = 0
 
 
 # The log
@@ -304,11 +313,19 @@ class Counted(Struct, array_like=True):
 
 
 class Commit(Tagged):
+    """It takes in every remainder that waits. One with no deltas also empties the shards' own remainders."""
+
     state: Count
     version: Version
     weight: float
     replace: bool
     deltas: list[Counted]
+    holds_back: bool = False  # its patch is lossy
+
+
+class Remainder(Tagged):
+    state: Count
+    delta: Counted  # its share is 1 if it is added, and 0 if the rule picks
 
 
 class Drop(Tagged):
@@ -316,7 +333,7 @@ class Drop(Tagged):
     receipt: Receipt
 
 
-Entry = Found | Enrol | Create | Join | Leave | Commit | Drop
+Entry = Found | Enrol | Create | Join | Leave | Commit | Remainder | Drop
 
 
 class Logged(Tagged):
@@ -340,6 +357,7 @@ class Order(Tagged):
     logged: Logged | None = None
     serves: list[Serve] = []
     stop: bool = False
+    inspect: Count | None = None  # a state, about which `Inspected` is wanted
 
 
 class Staged(Tagged):
@@ -349,6 +367,13 @@ class Staged(Tagged):
     replace: bool
     error: str = ""
     text: str = ""
+    remainder: bool = False
+
+
+class Inspected(Tagged):
+    state: Count
+    version: Version
+    holds_back: bool  # whether this shard's patches up to that version have left anything out
 
 
 Message = (
@@ -356,5 +381,5 @@ Message = (
     | Open | Resume | Close | Finish | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Report | Announce
     | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
-    | Logged | Order | Staged
+    | Logged | Order | Staged | Inspected
 )  # fmt: skip

@@ -11,15 +11,19 @@ from dataclasses import dataclass
 from io import BufferedRandom
 from typing import ClassVar
 
-from ..protocol.codecs import Codec, Terms
+import numpy as np
+
+from ..protocol.codecs import Codec, Raw, Terms
 from ..protocol.errors import StorageError, UsageError
 from ..protocol.kernels import forms
+from ..protocol.layout import MAX_MAGNITUDE
 from ..protocol.scratch import Array, scratch
 from ..protocol.settings import check_setting, make
 
 _LR_RANGE = 1e-30, 1000
 _DECAY_RANGE = 0, 0.99999
 _TABLE_BYTES = 16 << 20
+_RAW = Raw()
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Rule(ABC):
         `deltas` gives each encoded chunk with its share of the round's weight. The round has `count`
         deltas; those that left this tensor out are not given, and count as zeros.
         """
+
+    def _influence(self, share: float, count: int) -> float | None:
+        """What a delta counts for in its round; None if the rule picks values and does not weigh them."""
+        return share
+
+    def _amend(self, late: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        """Add raw, weighted remainders that belong to earlier rounds. The memory takes no further step."""
+        self.step(_RAW, late, count, [np.zeros_like(slot) for slot in slots], change)
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,9 @@ class Sum(_Linear):
 
     def coefficient(self, share: float) -> float:
         return self.lr
+
+    def _influence(self, share: float, count: int) -> float:
+        return 1.0
 
     def _weighted(self, deltas: Terms) -> Terms:
         return ((data, 1.0) for data, _ in deltas)
@@ -101,6 +116,11 @@ class DiLoCo(Rule):
         mean = codec.sum(deltas, change)
         forms[change.itemsize].nesterov(mean, slots[0], change, self.lr, self.momentum)
 
+    def _amend(self, late: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        velocity = np.zeros_like(change)
+        self.step(_RAW, late, count, [velocity], change)
+        np.add(slots[0], velocity, out=slots[0])
+
 
 @dataclass(frozen=True)
 class FedAdam(Rule):
@@ -125,6 +145,15 @@ class FedAdam(Rule):
             mean, slots[0], slots[1], change, self.lr, self.beta1, self.beta2, self.tau
         )
 
+    def _amend(self, late: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        # With a blank second moment, every remainder would be scaled up to a full step.
+        first, second = slots
+        mean = _RAW.sum(late, change).clip(-MAX_MAGNITUDE, MAX_MAGNITUDE)
+        step = (1 - self.beta1) * mean
+        first += step
+        second += (1 - self.beta2) * (mean * mean)
+        change += self.lr * (step / (np.sqrt(second) + self.tau))
+
 
 @dataclass(frozen=True)
 class _Middle(Rule):
@@ -141,6 +170,12 @@ class _Middle(Rule):
             codec.decode(data, table[given - 1])
         table[given:] = 0
         forms[change.itemsize].add_middle(table, self._dropped(count), change)
+
+    def _influence(self, share: float, count: int) -> float | None:
+        return None if self._dropped(count) else 1 / count
+
+    def _amend(self, late: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+        _RAW.add_sum(late, count, change, 1.0)
 
 
 @dataclass(frozen=True)
@@ -188,6 +223,14 @@ def add_step(
             f"Sorting {count} deltas needs {count * change.nbytes:,} bytes of temporary file: {error}. "
             "Free some space, or point TMPDIR elsewhere."
         ) from error
+
+
+def influence(rule: Rule, share: float, count: int) -> float | None:
+    return rule._influence(share, count)
+
+
+def add_remainders(rule: Rule, late: Terms, count: int, slots: Sequence[Array], change: Array) -> None:
+    rule._amend(late, count, slots, change)
 
 
 def _add_middle_through(

@@ -7,11 +7,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from ...protocol.errors import MismatchError, UsageError
 from ...protocol.layout import specs_of
+from ...protocol.overlap import refuse_shared_memory
 
 log = logging.getLogger("syncline")
 
@@ -136,24 +136,6 @@ def check_loadable(
 
 def describe(tensor: Any) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
-def refuse_shared_memory(arrays: Arrays) -> None:
-    """Two different views of one memory would each get the patch, so that it would be added twice."""
-    reaching: list[tuple[int, str]] = []
-    for (start, end), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
-        reaching = [entry for entry in reaching if entry[0] > start]
-        for _, other in reaching:
-            if np.shares_memory(arrays[name], arrays[other]):
-                raise shared_memory_error(other, name)
-        reaching.append((end, name))
-
-
-def shared_memory_error(first: str, second: str) -> UsageError:
-    return UsageError(
-        f"The model's {first!r} and {second!r} are different views of the same memory. "
-        "Keep one of them in the model, and take the view where it is used."
-    )
 
 
 def retied_error(name: str, owner: str) -> UsageError:

@@ -12,7 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...protocol.errors import UsageError
-from .base import Adapter, Arrays, check_loadable, describe, retied_error, shared_memory_error
+from ...protocol.overlap import shared_memory_error
+from .base import Adapter, Arrays, check_loadable, describe, retied_error
 
 Tensors = dict[str, torch.Tensor]
 

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from ...protocol.errors import StorageError
 from ...protocol.layout import Array, Layout, Tensor
-from ...protocol.messages import NO_VERSION, Order
+from ...protocol.messages import NO_VERSION, Commit, Logged, Order
 from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
 from ...runtime.stopwatch import Stopwatch
@@ -50,6 +50,7 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
         for store in stores:
             if store.load() is not None or list(store.records()):
                 raise StorageError(f"{store.directory} already holds a history. Name a new directory.")
+        _take_in_remainders(shards)
         old = shards[0].ledger
         ledger = structs.replace(
             old,
@@ -67,6 +68,18 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
                     for name in arrays_for(tensor := layout.tensors[number], settings):
                         arrays[array_name(key, number, name)] = _gather(shards, key, tensor, name, span)
             store.save(checkpoint_of(ledger, [], arrays), store.segment)
+
+
+def _take_in_remainders(shards: list[Shard]) -> None:
+    """New directories start with no journal, where remainders wait. So they get the version that was due."""
+    ledger = shards[0].ledger
+    for key, record in ledger.states.items():
+        if record.remainders:
+            last = Logged(
+                ledger.index + 1, ledger.epoch, Commit(key, record.version + 1, record.weight, False, [])
+            )
+            for shard in shards:
+                shard.execute(Order(last))
 
 
 @contextmanager

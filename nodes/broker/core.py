@@ -105,7 +105,7 @@ class BrokerCore:
             self.status,
             partial(host.stopped, None),
         )
-        self.shard.start(host, self._disk, host.spill, config.limits, partial(self.leader.staged, 0))
+        self.shard.start(host, self._disk, host.spill, config.limits, partial(self.leader.hear, 0))
         if not log.ledger.index:
             log.followers = {index: Follower() for index in range(1, config.shards)}
             log.append(Found(host.random_id(), config.shards, self.shard.store))

@@ -5,6 +5,7 @@ from msgspec import Struct
 from ...protocol.messages import (
     NO_VERSION,
     Commit,
+    Counted,
     Create,
     Definition,
     Drop,
@@ -14,6 +15,7 @@ from ...protocol.messages import (
     Leave,
     Logged,
     Receipt,
+    Remainder,
 )
 
 REMEMBERED_SENDERS = 4096  # beyond the members; a sender that is forgotten must open the state anew
@@ -29,9 +31,29 @@ class StateRecord(Struct):
     members: dict[int, str] = {}
     run: str = ""
     seats: list[str] = []  # who has joined since `run` began
+    remainders: list[Counted] = []  # that wait for the next version
+    round_size: int = 0  # the deltas of the last version that had any
+    holds_back: bool = False  # the shards may have remainders
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
+
+    def needs(self, sender: int, seq: int) -> bool:
+        """Whether a later version may still take this delta in."""
+        return not self.settled(sender, seq) or any(
+            (d.sender, d.seq) == (sender, seq) for d in self.remainders
+        )
+
+    def _commit(self, entry: Commit) -> None:
+        self.version = entry.version
+        self.weight = entry.weight
+        self.remainders = []
+        self.round_size = len(entry.deltas) or self.round_size
+        self.holds_back = entry.holds_back
+        for delta in entry.deltas:
+            self._note(
+                Receipt(delta.sender, delta.seq, entry.version, share=delta.share, count=len(entry.deltas))
+            )
 
     def _note(self, receipt: Receipt) -> None:
         self.receipts.pop(receipt.sender, None)
@@ -65,11 +87,11 @@ class Ledger(Struct):
         self.epoch = logged.epoch
         match entry := logged.entry:
             case Commit():
+                self.states[entry.state]._commit(entry)
+            case Remainder():
                 state = self.states[entry.state]
-                state.version = entry.version
-                state.weight = entry.weight
-                for delta in entry.deltas:
-                    state._note(Receipt(delta.sender, delta.seq, entry.version))
+                state.remainders.append(entry.delta)
+                state._note(Receipt(entry.delta.sender, entry.delta.seq, state.version))
             case Drop():
                 self.states[entry.state]._note(entry.receipt)
             case Join():

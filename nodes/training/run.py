@@ -129,9 +129,7 @@ class Run:
         try:
             if self._phase is RunPhase.UNSHAPED:
                 self._open_if_possible(after_first_batch=True)
-            self._land()
-            if self._tally.steps:
-                self._push(overlap=False)
+            self._push_the_rest()
             if self._phase is RunPhase.JOINED:
                 waits = self._settings.wait if wait is None else wait
                 peers = int(self._settings.options.get("workers", world_size())) if waits else 0
@@ -190,6 +188,7 @@ class Run:
             self._links = thread.core.links
             thread.block(self._links.connected())
             self._state = thread.block(thread.core.open(settings.name, model, settings.options, defaults))
+            self._state.base.track_remainder()
             thread.block(self._noting_the_version(self._state.load_base(arrays)))
             if untrained is None or self._version > 0:  # otherwise the first batch is part of the first delta
                 adapter.write()
@@ -231,6 +230,15 @@ class Run:
                 self._with_arrays(partial(self._syncing, loss, False))
         finally:
             self._cadence.restart(monotonic())
+
+    def _push_the_rest(self) -> None:
+        """Whatever changed the model counts, so that the end does not depend on where the last sync fell."""
+        self._land()
+        if self._tally.steps or (
+            self._phase is RunPhase.JOINED
+            and self._thread.block(self._state.has_changed(self._adapter.read()))
+        ):
+            self._push(overlap=False)
 
     def _syncing(self, loss: float | None, overlap: bool, arrays: Arrays) -> Steps[None]:
         """A delta that has left commits even if nobody waits for it, so its samples must not go again."""

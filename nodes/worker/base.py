@@ -11,11 +11,12 @@ import numpy as np
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError, error_named
-from ...protocol.layout import Array, Layout
+from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...runtime.options import Settings
 from .calls import Steps
 from .delta import Delta
 from .local import Local
+from .remainders import Influence, RemainderCopy, Reweighing, weighted
 from .replica import Replica
 from .sync import Landing, Synced
 from .transfers import Transfers
@@ -52,6 +53,8 @@ class Base:
         self._local = Local(transfers.inflight.name, layout, opened.definition.aliases)
         self._replica: Replica  # unless MISSING
         self._sync: tuple[Delta, Synced] | None = None  # until it has landed, or been dropped
+        self.influence: Influence = 0.0  # of the remainder in the caller's arrays; 0 if there is none
+        self._left: RemainderCopy | None = None  # of that remainder, if it is tracked
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
         return self._transfers.calls.compute(self._transfers.lane, work, self._layout.elements)
@@ -61,6 +64,10 @@ class Base:
         self.version = self._replica.version
         self.weight = self._replica.weight
         self._sync = None
+
+    def track_remainder(self) -> None:
+        """Spend half a copy of the state on keeping the remainder's worth when the worker's share changes."""
+        self._left = RemainderCopy()
 
     def fork(self, newer_than: int) -> Replica | None:
         """A replica that shares the base's memory, if the base is at rest and new enough."""
@@ -115,12 +122,13 @@ class Base:
     def send(self, push: m.Push, overlap: bool) -> Steps[None]:
         """Begin a sync: send the caller's arrays minus the base."""
         assert self.phase is SyncPhase.RESTING
-        synced = Synced(self._layout, self._settings, self._local, list(self._replica.arrays))
+        left = RemainderCopy() if self._left and not self._settings.codec.lossless else None
+        synced = Synced(self._layout, self._settings, self._local, list(self._replica.arrays), left)
         delta = Delta(push, self._replica)
         allocate = None
         if overlap and self._settings.codec.lossless and self._layout.has_narrow:
             lane = self._transfers.lane
-            delta.on_commit = partial(lane.add, None, synced.fold_into_remainders, self._layout.elements)
+            delta.on_commit = lambda _: lane.add(None, synced.fold_into_remainders, self._layout.elements)
             # The delta and the patch take turns in memory, but malloc would keep room for both.
             allocate = self._transfers.allocate_pages
         self._replica.pause(allocate)
@@ -161,8 +169,25 @@ class Base:
             overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless
             landing = Landing(self._settings.codec, self._local, synced.sent, overwrites)
             yield from self._transfers.receive(self._replica, landing)
+            yield from self._reweigh(synced.left, self._transfers.influence(receipt))
         self._rest()
         return error_named(receipt.error, receipt.text) if receipt.error else None
+
+    def _reweigh(self, left: RemainderCopy | None, influence: Influence) -> Steps[None]:
+        if left is None or self._left is None:
+            self.influence = influence
+            return
+        by = Reweighing.between(self.influence, influence)
+        if not by.changes_nothing:
+            for tensor in self._parameters():
+                work = partial(left.reweigh, tensor, self._left, by, self._local)
+                self._transfers.lane.add(left, work, tensor.size)
+            yield from self._transfers.calls.drain(self._transfers.lane)
+        self._left = left
+        self.influence = by.influence
+
+    def _parameters(self) -> list[Tensor]:
+        return [tensor for tensor in self._layout.tensors if tensor.kind is Kind.PARAMETER]
 
     def reload(self) -> Steps[None]:
         """Overwrite the caller's arrays with the newest version."""
@@ -175,3 +200,24 @@ class Base:
         """Overwrite the caller's arrays with the base."""
         self._transfers.calls.enter("apply")
         yield from self._compute(partial(self._local.load, list(self._replica.arrays)))
+        self.influence = 0.0
+        self._left = self._left and RemainderCopy()
+
+    # At rest, and inside `holding`
+
+    def has_changed(self) -> Steps[bool]:
+        """Whether the caller's arrays hold more than the base and a tracked remainder."""
+        left = self._left or RemainderCopy()
+
+        def is_explained(tensor: Tensor) -> bool:
+            base = self._replica.arrays[tensor.index]
+            if tensor.kind is Kind.PARAMETER:
+                return left.explains(tensor, self._local, base)
+            return self._local.equals(tensor, base)
+
+        return (yield from self._compute(lambda: not all(map(is_explained, self._layout.tensors))))
+
+    def owed(self, tensor: Tensor, start: int, stop: int) -> Array:
+        """The remainder in arrays that have not been trained since their sync, times its influence."""
+        left = self._local.read(tensor, start, stop) - self._replica.arrays[tensor.index][start:stop]
+        return weighted(left, self.influence)

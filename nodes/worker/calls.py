@@ -1,5 +1,6 @@
 """A worker's calls, as generators that yield what they wait for. They need no event loop."""
 
+import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -31,6 +32,7 @@ class Call:
     steps: Steps[Any]
     done: Outcome
     timed: bool = True  # a watcher waits all the time, which says nothing about the worker
+    outage_seconds: float = math.inf  # after which it fails, if that is before the client gives up
     cancelled: bool = False
     progress: CallProgress = CallProgress.NEW
     condition: Condition = lambda: True
@@ -131,6 +133,10 @@ class Turns:
 
     def __init__(self) -> None:
         self._queue: list[_Ticket] = []
+
+    @property
+    def is_free(self) -> bool:
+        return not self._queue
 
     def queued(self) -> "_Ticket":
         return _Ticket(self._queue)

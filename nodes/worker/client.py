@@ -1,6 +1,8 @@
 """The async library."""
 
 import asyncio
+import gc
+import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ from ..snapshot import Snapshot
 from .core import Model
 from .state import OpenState
 from .thread import ClientThread, Place
+
+_COLLECT_SECONDS = 1.0
 
 
 def connect(
@@ -32,6 +36,8 @@ class Client:
 
     def __init__(self, _thread: ClientThread) -> None:
         self._thread = _thread
+        self._workers: weakref.WeakSet[State] = weakref.WeakSet()
+        self._collection: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
         started = self._thread.start()
@@ -39,12 +45,12 @@ class Client:
             await asyncio.wrap_future(started)
             await self._thread.call(self._thread.core.links.connected())
         except BaseException:
-            await self.__aexit__()
+            await asyncio.wrap_future(self._thread.close())
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await asyncio.wrap_future(self._thread.close())
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        await asyncio.wrap_future(self._thread.close(cleanly=kind is None))
 
     @property
     def timers(self) -> Timers:
@@ -70,7 +76,18 @@ class Client:
         """
         model = None if init is None else Model(init)
         opening = self._thread.core.open(name, model, options, {"workers": world_size()})
-        return State(self._thread, await self._thread.call(opening))
+        state = State(self._thread, await self._thread.call(opening))
+        weakref.finalize(state, self._thread.drop, state._state).atexit = False
+        if any(earlier.name == name for earlier in self._workers):
+            self._collect_soon()
+        self._workers.add(state)
+        return state
+
+    def _collect_soon(self) -> None:
+        """An earlier `State` may be held only by a cycle, and a worker that waits makes no garbage."""
+        if self._collection:
+            self._collection.cancel()
+        self._collection = asyncio.get_running_loop().call_later(_COLLECT_SECONDS, gc.collect)
 
     async def observe(self, name: str, *, wait: bool = True) -> "State":
         """Open a state read-only. No round waits for an observer. Without `wait`, the state must exist."""
@@ -139,6 +156,6 @@ class State:
             yield snapshot
 
     async def close(self) -> None:
-        """Stop being a worker on this state. Leaving the client closes all of its states."""
+        """Hand over what the codec held back, and stop being a worker. So does leaving the client."""
         if self._state.inflight.failure is None:
             await self._thread.call(self._thread.core.close_state(self._state))

@@ -15,7 +15,7 @@ from ...protocol.status import Status
 from ...runtime.lane import Lane
 from ...runtime.options import to_wire
 from ..snapshot import Snapshot
-from .calls import Steps, Turns
+from .calls import Call, Cancelled, Steps, Turns
 from .links import Links
 from .push import fingerprint
 from .state import OpenState
@@ -24,6 +24,7 @@ logger = logging.getLogger("syncline")
 
 _EAGER_BYTES = 1 << 20  # a state this small is downloaded at once, even if only its rows may be needed
 _GOODBYE_SECONDS = 2.0
+_LAST_OUTAGE_SECONDS = 5.0  # a close does not wait out an outage
 
 
 @dataclass
@@ -44,6 +45,7 @@ class WorkerCore:
         self._calls = links.calls
         self._lane = Lane(links.host)
         self._states: dict[int, OpenState] = {}
+        self._dropped: list[OpenState] = []  # open, but out of the user's reach
         self._kept: dict[tuple[str, m.Role], OpenState] = {}  # for publish and newer
         self._keeping: dict[tuple[str, m.Role], Turns] = {}
 
@@ -70,6 +72,7 @@ class WorkerCore:
                 elif arrays or state.layout.nbytes <= _EAGER_BYTES or not state.settings.rule.linear:
                     yield from state.base.download()
                 self.links.check()
+                self._close_dropped(name)
                 return state
             except Exception as error:
                 self.abandon(state)
@@ -98,9 +101,14 @@ class WorkerCore:
         if not isinstance(name, str) or not name:
             raise UsageError(f"A state's name is a string such as 'model', not {name!r:.40}.")
         links = self.links
-        yield from links.all_shards()
+        links.want_data()
+        yield from links.connected()
         request = m.Open(next(links.ids), name, links.host.random_id(), role, options, definition, wait)
-        explanation = f"Waiting for a worker to create state {name!r}, by opening it with `init`."
+        explanation = (
+            f"Waiting for state {name!r}: another worker is sending its first values, or a shard is missing."
+            if definition
+            else f"Waiting for a worker to create state {name!r}, by opening it with `init`."
+        )
         try:
             opened = yield from links.request(request, m.Opened, None, explanation)
         except Exception:
@@ -175,9 +183,35 @@ class WorkerCore:
         if isinstance(result, OpenState):
             self.abandon(result)
 
+    def drop(self, state: OpenState) -> None:
+        """The user can no longer reach this state."""
+        if state.inflight.sender in self._states:
+            self._dropped.append(state)
+            self._close_dropped(state.name)
+
+    def _close_dropped(self, name: str) -> None:
+        """A worker that opens a state again, as a notebook does, must not wait for its earlier self."""
+        if self._dropped and (workers := self._workers_on(name)):
+            for state in [state for state in workers[:-1] if state in self._dropped]:
+                self._dropped.remove(state)
+                self._calls.start(Call(self.close_state(state), lambda *_: None, timed=False))
+
+    def _workers_on(self, name: str) -> list[OpenState]:
+        return [s for s in self._states.values() if s.name == name and s.inflight.role == "worker"]
+
     def close_state(self, state: OpenState) -> Steps[None]:
+        if state.inflight.sender in self._states:
+            yield from self._wind_up(state)
         if self._states.pop(state.inflight.sender, None):
             yield from self._say_goodbye([state])
+
+    def _wind_up(self, state: OpenState) -> Steps[None]:
+        self._calls.current.outage_seconds = _LAST_OUTAGE_SECONDS
+        try:
+            yield from state.wind_up()
+        except (Error, Cancelled) as error:
+            lost = "State %r was closed without what its codec had held back. %s"
+            logger.warning(lost, state.name, str(error) or "The call was cancelled.")
 
     def _say_goodbye(self, states: list[OpenState]) -> Steps[None]:
         """Leave, and wait a moment for the leader to confirm it. Otherwise it finds out by itself."""
@@ -189,7 +223,9 @@ class WorkerCore:
             with suppress(Error):
                 yield from links.request(closes[-1], m.Done, patience=_GOODBYE_SECONDS)
 
-    def close(self) -> Steps[None]:
+    def close(self, cleanly: bool = True) -> Steps[None]:
+        for state in list(self._states.values()) if cleanly else []:
+            yield from self._wind_up(state)
         states = list(self._states.values())
         self._states = {}
         self._kept = {}

@@ -33,7 +33,7 @@ class Delta:
         self.download = download
         self.announced = False  # its Push was sent on the present links
         self.receipt: Receipt | None = None
-        self.on_commit: Callable[[], None] | None = None
+        self.on_commit: Callable[[Receipt], None] | None = None
         self.long_uploads: list[int] = []  # shards that acknowledge the last part
         self._first_seq = push.seq
         self._frames: dict[int, list[Frame]] = {}
@@ -83,10 +83,10 @@ class Delta:
                     partial(done, shard),
                 )
 
-    def committed(self) -> None:
+    def committed(self, receipt: Receipt) -> None:
         self._frames.clear()
         if self.on_commit:
-            self.on_commit()
+            self.on_commit(receipt)
 
     def unsent(self) -> Iterator[tuple[int, Frame]]:
         for shard, frames in self._frames.items():

@@ -1,5 +1,7 @@
 """One opening of a state, as the links see it: the delta and the fetches in flight, resent as needed."""
 
+from collections.abc import Collection
+
 from msgspec import structs
 
 from ...protocol import messages as m
@@ -14,12 +16,15 @@ _TINY_BYTES = 8192
 class InFlight:
     """Owns one delta at most, and the fetches. All are sent again on a new link, until they are answered."""
 
-    def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
+    def __init__(
+        self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened, shards: Collection[int]
+    ) -> None:
         self._links = links
         self.name = name
         self.sender = sender
         self.state = opened.state
         self.role: m.Role = role
+        self.shards = shards
         self.seen = opened.version
         self.seq = 0
         self.failure: Error | None = None
@@ -46,6 +51,8 @@ class InFlight:
             self._downloads.remove(download)
 
     def interrupt(self, shard: int) -> None:
+        if shard not in self.shards:
+            return
         if self.delta:
             self.delta.send_again([shard])
         for download in self._downloads:
@@ -53,7 +60,7 @@ class InFlight:
 
     def flush(self) -> None:
         links = self._links
-        if not links.ready or self.failure:
+        if not links.reaches(self) or self.failure:
             return
         if delta := self.delta:
             for shard, frame in delta.unsent():
@@ -82,14 +89,16 @@ class InFlight:
         delta.receipt = receipt
         self.seen = max(self.seen, receipt.version)
         if not receipt.error:
-            delta.committed()
+            delta.committed(receipt)
 
     def begin(self, shard: int, begin: m.Begin) -> bool:
         delta = self.delta
         if delta and delta.download and delta.announced and delta.download.request == begin.request:
             # A push's fetch is served only once the delta is committed.
             self._downloads.append(delta.download)
-            self.settle(m.Receipt(self.sender, delta.push.seq, begin.version))
+            self.settle(
+                m.Receipt(self.sender, delta.push.seq, begin.version, share=begin.share, count=begin.count)
+            )
         if download := self._download(begin.request):
             self.seen = max(self.seen, begin.version)
             download.begin(shard, begin)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -19,7 +20,7 @@ from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Link
 from .announcements import Announcements
 from .calls import CallProgress, Calls, Cancelled, Condition, Steps
-from .outage import EXPLAIN_SECONDS, Contact, Outage
+from .outage import EXPLAIN_SECONDS, Absence, Contact, Outage
 
 logger = logging.getLogger("syncline")
 
@@ -32,6 +33,7 @@ class Opening(Protocol):
     """One opening of a state."""
 
     failure: Error | None
+    shards: Collection[int]  # those that hold a part of it
 
     def resumption(self) -> m.Resume: ...
 
@@ -91,10 +93,9 @@ class Links:
     def _hello(self, link: str) -> m.Hello:
         return structs.replace(self._identity, link=link, attempt=next(self.ids))
 
-    @property
-    def ready(self) -> bool:
-        """Whether the leader and every shard can be sent to."""
-        return self._wants_data and self.outage.contact is Contact.WHOLE
+    def reaches(self, opening: Opening) -> bool:
+        """A state needs only the leader and its own shards."""
+        return self.control.up and all(shard in self.data and self.data[shard].up for shard in opening.shards)
 
     @property
     def stopping(self) -> bool:
@@ -110,13 +111,20 @@ class Links:
         """Wait for a condition, unless the call is cancelled or the broker is lost first."""
         call = self.calls.current
         outage = self.outage
+
+        def is_cut_off() -> bool:
+            overdue = outage.error or (
+                outage.is_waiting and outage.seconds(self.host.now()) >= call.outage_seconds
+            )
+            return bool(overdue) and not (opening and self.reaches(opening))
+
         if not condition():
             if call.progress is CallProgress.STARTED:
                 outage.try_anew(self.host.now())
-            yield lambda: condition() or call.cancelled or outage.error or (opening and opening.failure)
+            yield lambda: condition() or call.cancelled or is_cut_off() or (opening and opening.failure)
             if not condition():
                 self.check(opening)
-                raise UnreachableError(str(outage.error))
+                raise UnreachableError(str(outage.error or f"Cannot reach {self._absence().who}."))
 
     def within(self, seconds: float, condition: Condition, opening: Opening | None = None) -> Steps[bool]:
         """As `until`, but False if the time runs out first."""
@@ -136,12 +144,10 @@ class Links:
     def connected(self) -> Steps[None]:
         yield from self.until(lambda: self.control.up)
 
-    def all_shards(self) -> Steps[None]:
-        self.check()
+    def want_data(self) -> None:
         if not self._wants_data:
             self._wants_data = True
             self._dial_shards()
-        yield from self.until(lambda: self.ready)
 
     def request(
         self,
@@ -202,6 +208,8 @@ class Links:
                 link.welcome.announce and beside(self.address, link.welcome.announce)
             )
         self._dial_shards()
+        for opening in list(self.openings.values()):
+            opening.flush()
 
     def link_down(self, link: Link, fatal: Error | None) -> None:
         if link is self.control:
@@ -236,7 +244,7 @@ class Links:
             if opening := self.openings.get(message.sender):
                 opening.lose(message.text)
         elif isinstance(message, m.Waiting):
-            logger.warning("%s", "".join(char if char.isprintable() else "?" for char in message.text))
+            logger.warning("%s", message.text)
         elif isinstance(message, m.Welcome) and link is self.control:
             self.welcome = message
             self._dial_shards()
@@ -279,11 +287,8 @@ class Links:
         return [shard for shard in range(shards) if shard not in self.data or not self.data[shard].up]
 
     def _review(self) -> None:
-        was_ready = self.ready
-        self.outage.note(self.control.up and not self._missing_shards(), self.host.now())
-        if self.ready and not was_ready:
-            for opening in list(self.openings.values()):
-                opening.flush()
+        links_up = sum(link.up for link in [self.control, *self.data.values()])
+        self.outage.note(links_up, self.control.up and not self._missing_shards(), self.host.now())
 
     # Time
 
@@ -309,13 +314,15 @@ class Links:
                 asked.explained = now
                 logger.warning("%s", asked.explanation)
 
+    def _absence(self) -> Absence:
+        shard = self._missing_shards()[0] if self.control.up else None
+        return self.outage.absence(
+            shard, self.control if shard is None else self.data.get(shard), self.welcome
+        )
+
     def _judge_outage(self) -> None:
         if self.outage.is_waiting:
-            shard = self._missing_shards()[0] if self.control.up else None
-            link = self.control if shard is None else self.data.get(shard)
-            self.outage.judge(
-                self.outage.absence(shard, link, self.welcome), not self.calls.idle, self.host.now()
-            )
+            self.outage.judge(self._absence(), not self.calls.idle, self.host.now())
         self.calls.wake()
 
     def close(self, error: Error) -> None:

@@ -1,6 +1,6 @@
 """The caller's arrays, whatever their dtype and memory order, as flat runs of master values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ from ...protocol import ranges
 from ...protocol.errors import UsageError
 from ...protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
 from ...protocol.messages import Form
-from .push import Pieces, tensor_named
+from ...protocol.overlap import refuse_shared_memory
+from .pieces import Pieces, tensor_named
+
+_GLIMPSED = 256  # values of a tensor, about
 
 
 class Local:
@@ -23,6 +26,7 @@ class Local:
         self.arrays: list[Array] = []
         self._views: dict[int, Array] = {}  # flat, of those that need no copy
         self.last_plan: tuple[dict[int, Form], Pieces] = {}, {}  # most syncs send the same pieces
+        self._places: dict[object, int] = {}  # the first tensor in each piece of memory
         self.tied: set[int] = set()  # a second name for an earlier array, which must move only once
 
     def bind(self, arrays: Mapping[str, Any]) -> None:
@@ -44,8 +48,13 @@ class Local:
                 raise mismatch(
                     self._state, tensor.name, tensor.spec, f"{array.dtype.name}{list(array.shape)}"
                 )
-            first.setdefault(alone or (array.ctypes.data, array.shape, array.strides), tensor.index)
+            first.setdefault(
+                alone or (array.ctypes.data, array.shape, array.strides, array.dtype), tensor.index
+            )
             bound.append(np.asarray(array))
+        if first != self._places:  # most syncs bring the same memory
+            refuse_shared_memory({self._layout.tensors[index].name: bound[index] for index in first.values()})
+            self._places = first
         self.arrays = bound
         self.tied = set(range(len(bound))) - set(first.values())
         self._views = {
@@ -91,6 +100,11 @@ class Local:
         if tensor.index not in self._views:
             self.write(tensor, start, values)
 
+    def equals(self, tensor: Tensor, base: Array) -> bool:
+        return np.array_equal(
+            self.arrays[tensor.index], base.reshape(tensor.shape).astype(tensor.dtype, copy=False)
+        )
+
     def remainder(self, index: int) -> Array | None:
         return self._remainders.get(index)
 
@@ -109,3 +123,18 @@ def _dropped(tensor: Tensor, values: Array) -> Array:
     with np.errstate(all="ignore"):
         dropped: Array = values - values.astype(tensor.dtype).astype(tensor.master)
     return dropped
+
+
+class Glimpse:
+    """The caller's arrays and a few values of each, to tell later whether they were trained since."""
+
+    def __init__(self, arrays: Mapping[str, Array], names: Iterable[str]) -> None:
+        self.arrays = {name: arrays[name] for name in names}
+        self._seen = self._sample()
+
+    def _sample(self) -> list[bytes]:
+        return [array.flat[:: array.size // _GLIMPSED | 1].tobytes() for array in self.arrays.values()]
+
+    @property
+    def is_untouched(self) -> bool:
+        return self._sample() == self._seen

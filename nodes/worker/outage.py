@@ -42,6 +42,7 @@ class Outage:
         self._later_seconds = timeout or OUTAGE_SECONDS
         self._since = now  # of the last change of contact
         self._explained = now
+        self._links_up = 0
 
     def _enter(self, contact: Contact, now: float, error: Error | None = None) -> None:
         if self.contact not in (contact, Contact.CLOSED):
@@ -49,7 +50,11 @@ class Outage:
             self.error = error
             self._since = now
 
-    def note(self, whole: bool, now: float) -> None:
+    def note(self, links_up: int, whole: bool, now: float) -> None:
+        if links_up < self._links_up:  # each link that is lost gets the whole time, whatever else is down
+            self.try_anew(now)
+            self._since = now
+        self._links_up = links_up
         if whole or self.contact is Contact.WHOLE:
             self._enter(Contact.WHOLE if whole else Contact.INTERRUPTED, now)
 

@@ -1,47 +1,21 @@
 """What `push`, `publish` and a first `init` send: the caller's values, checked and cut into pieces."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from ...protocol import ranges, rows
-from ...protocol.codecs import Codec
 from ...protocol.errors import MismatchError, RefusedError, UsageError
-from ...protocol.frames import encoded_size
 from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array, chunks
 from ...protocol.messages import Form, Piece
 from ...protocol.rows import Rows
+from ...runtime.lane import Lane
 from ...runtime.options import Settings
-
-Pieces = dict[int, list[Piece]]  # by shard
-
-
-def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec) -> Pieces:
-    """Every chunk of the tensors in `forms`."""
-    return {
-        shard: [
-            Piece(
-                index,
-                start,
-                stop,
-                forms[index],
-                encoded_size(layout.tensors[index], forms[index], stop - start, codec),
-            )
-            for index, span in spans.items()
-            if index in forms
-            for start, stop in chunks(*span)
-        ]
-        for shard, spans in layout.spans.items()
-    }
-
-
-def tensor_named(state: str, layout: Layout, name: str) -> Tensor:
-    if name not in layout.by_name:
-        known = ", ".join(map(repr, list(layout.by_name)[:8])) + ", …" * (len(layout.by_name) > 8)
-        raise MismatchError(f"State {state!r} has no tensor {name!r}. Use one of its own: {known}.")
-    return layout.by_name[name]
+from .pieces import chunk_pieces, tensor_named
+from .remainders import Influence, PushRemainders
 
 
 def conforming(state: str, tensor: Tensor, value: Any, shape: tuple[int, ...]) -> Array:
@@ -106,7 +80,7 @@ class Pushed:
         state: str,
         layout: Layout,
         settings: Settings,
-        remainders: dict[int, Array],
+        remainders: PushRemainders,
         delta: Mapping[str, Any],
     ) -> None:
         if not isinstance(delta, Mapping):
@@ -147,14 +121,16 @@ class Pushed:
             data[:] = values.view(np.uint8)
             return
         left = self._left[piece.tensor][piece.start : piece.stop]
-        earlier = self._remainders.get(piece.tensor)
+        earlier = self._remainders.arrays.get(piece.tensor)
         np.add(values, 0 if earlier is None else earlier[piece.start : piece.stop], out=left)
         self._codec.encode(left, data)
         if self._codec.peak(data, len(left), tensor.master) <= MAX_MAGNITUDE:
             self._codec.add(data, left, -1.0)
 
-    def commit(self) -> None:
-        self._remainders.update(self._left)
+    def commit(self, lane: Lane, influence: Influence) -> None:
+        if self._left:
+            elements = self._remainders.work_to_advance(self._left, influence)
+            lane.add(None, partial(self._remainders.advance, self._left, influence), elements)
 
 
 def _summed(state: str, tensor: Tensor, settings: Settings, given: Rows) -> tuple[Array, Array]:

@@ -17,7 +17,10 @@ from .calls import Condition, Steps, Turns
 from .delta import Delta
 from .inflight import InFlight
 from .links import Links
-from .push import Pushed, Replacement, tensor_named
+from .local import Glimpse
+from .pieces import tensor_named
+from .push import Pushed, Replacement
+from .remainders import Handover, PushRemainders, ReadRemainder
 from .replica import FetchedRows, Replica
 from .transfers import Transfers
 
@@ -35,16 +38,17 @@ class OpenState:
     def __init__(self, links: Links, name: str, sender: int, role: m.Role, opened: m.Opened) -> None:
         assert links.welcome
         self.name = name
-        self.inflight = InFlight(links, name, sender, role, opened)
         self.settings = resolve(opened.definition.options)
         self.layout = Layout(opened.definition.tensors, len(links.welcome.shards))
+        self.inflight = InFlight(links, name, sender, role, opened, self.layout.spans)
         self._links = links
         self._transfers = Transfers(links, self.inflight, self.layout, self.settings)
         self.base = Base(self._transfers, self.layout, self.settings, opened)
         self._aliases = opened.definition.aliases
         self._writers = Turns()
         self._readers = Turns()
-        self._remainders: dict[int, Array] = {}  # of pushes
+        self._remainders = PushRemainders()
+        self._last_synced: Glimpse | None = None  # the arrays that hold a sync's remainder
         self._pulled: Replica | None = None
 
     # Writing
@@ -71,6 +75,7 @@ class OpenState:
             raise
 
     def push(self, values: Mapping[str, Any], weight: Any = 1, loss: Any = None) -> Steps[int]:
+        transfers = self._transfers
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             self._links.calls.enter("encode")
@@ -80,7 +85,7 @@ class OpenState:
             self._links.host.load_kernels(pushed.elements, self.layout.float_sizes)
             delta = Delta(self.inflight.next_push(weight))
             delta.push.loss = loss
-            delta.on_commit = pushed.commit
+            delta.on_commit = lambda receipt: pushed.commit(transfers.lane, transfers.influence(receipt))
             yield from self._transfers.send(delta, pushed.pieces, pushed.fill)
             return (yield from self._transfers.committed(delta))
 
@@ -117,9 +122,12 @@ class OpenState:
             push = self.inflight.next_push(weight)
             push.loss = loss
             push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
+            self._last_synced = None
             yield from self.base.send(push, overlap)
             if not overlap and (refusal := (yield from self.base.land())):
                 raise refusal
+            if not (overlap or self.settings.codec.lossless):
+                self._last_synced = Glimpse(arrays, self.layout.by_name)
             return self.base.version
 
     def land(self, arrays: Mapping[str, Array]) -> Steps[None]:
@@ -139,18 +147,81 @@ class OpenState:
                 yield from self.base.load()
             return self.base.version
 
-    def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
-        """Leave the rounds, wait until `peers` workers have come and gone, and load the last version."""
+    # Ending
+
+    def has_changed(self, arrays: Mapping[str, Array]) -> Steps[bool]:
+        """Whether the arrays were changed since their last sync, which must have landed."""
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            with self.base.holding(arrays):
+                return (yield from self.base.has_changed())
+
+    def hand_over(self, arrays: Mapping[str, Array]) -> Steps[None]:
+        """Move the remainder out of arrays that were not changed since their last sync, and into the log."""
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             with self.base.holding(arrays):
                 yield from self.base.require()
                 yield from self.base.land()
-                self._links.calls.enter("wait")
-                finish = m.Finish(next(self._links.ids), self.inflight.sender, peers)
-                yield from self._links.request(finish, m.Done, self.inflight)
-                self.inflight.role = "observer"
+                if delta := (yield from self._send_remainders(with_base=True)):
+                    yield from self.base.load()  # before the wait, which may be interrupted
+                    yield from self._transfers.committed(delta)
+
+    def _send_remainders(self, with_base: bool) -> Steps[Delta | None]:
+        if self.settings.codec.lossless:
+            return None
+        self._links.calls.enter("encode")
+        yield from self._links.calls.drain(self._transfers.lane)  # the last push may still be in it
+        sources: list[ReadRemainder] = [self._remainders.owed]
+        influences = list(self._remainders.influences.values())
+        if with_base and self.base.influence != 0:
+            sources.append(self.base.owed)
+            influences.append(self.base.influence)
+        if not influences:
+            return None
+        handover = Handover(self.layout, sources)
+        pieces = yield from self._links.calls.compute(
+            self._transfers.lane, handover.pieces, self.layout.elements
+        )
+        if not any(pieces.values()):
+            return None
+        delta = Delta(self.inflight.next_push(0.0))
+        delta.push.remainder = "picked" if None in influences else "added"
+        yield from self._transfers.send(delta, pieces, handover.fill)
+        self._remainders.clear()
+        self._last_synced = None
+        return delta
+
+    def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
+        """Hand over, leave the rounds, wait until `peers` workers have come and gone, and load the end."""
+        yield from self.hand_over(arrays)
+        with self._writers.queued() as my_turn:
+            yield from self._take_turn(my_turn)
+            with self.base.holding(arrays):
+                yield from self._leave_rounds(peers)
                 yield from self.base.reload()
+
+    def _leave_rounds(self, peers: int) -> Steps[None]:
+        """For the last worker, this ends once the newest version is exact."""
+        self._links.calls.enter("wait")
+        finish = m.Finish(next(self._links.ids), self.inflight.sender, peers)
+        yield from self._links.request(finish, m.Done, self.inflight)
+        self.inflight.role = "observer"
+
+    def wind_up(self) -> Steps[None]:
+        """Before a close: hand over what can be told from training, and wait for no other worker."""
+        inflight = self.inflight
+        is_quiet = self._writers.is_free and inflight.delta is None and not self.base.is_moving
+        if inflight.role != "worker" or inflight.failure or self.settings.codec.lossless or not is_quiet:
+            return
+        with self._writers.queued(), ExitStack() as held:
+            synced = self._last_synced if self._last_synced and self._last_synced.is_untouched else None
+            if synced:
+                held.enter_context(self.base.holding(synced.arrays))
+            if delta := (yield from self._send_remainders(with_base=synced is not None)):
+                yield from self._transfers.committed(delta)
+            if inflight.seq:
+                yield from self._leave_rounds(0)
 
     # Reading
 
@@ -217,7 +288,7 @@ class OpenState:
 
     def leave(self) -> m.Close:
         self.inflight.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
-        self._pulled = None
+        self._pulled = self._last_synced = None
         return m.Close(next(self._links.ids), self.inflight.sender)
 
 

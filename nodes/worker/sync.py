@@ -9,41 +9,48 @@ from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
 from ...runtime.options import Settings
 from .local import Local
-from .push import chunk_pieces
+from .pieces import chunk_pieces
+from .remainders import RemainderCopy
 
 Sent = dict[tuple[int, int], tuple[Form, Array]]  # by tensor and start of the chunk
 
 
 class Synced:
-    """What one sync sends."""
+    """What one sync sends. `left`, if given, gets a copy of what the codec holds back."""
 
-    def __init__(self, layout: Layout, settings: Settings, local: Local, base: list[Array]) -> None:
+    def __init__(
+        self, layout: Layout, settings: Settings, local: Local, base: list[Array], left: RemainderCopy | None
+    ) -> None:
+        self.left = left
         self._tensors = layout.tensors
         self._codec = settings.codec
         self._local = local
         self._base = base
         self.sent: Sent = {}
-        summed = settings.rule.name == "sum"
-        forms = {}
-        for tensor in layout.tensors:
-            counter = tensor.kind is Kind.EXACT and summed and tensor.dtype.kind != "b"
-            if tensor.kind is not Kind.BUFFER or self._changed(tensor):
-                forms[tensor.index] = Form.DELTA if counter or tensor.kind is Kind.PARAMETER else Form.VALUE
+        forms = {t.index: form for t in layout.tensors if (form := self._form(t, settings)) is not None}
         if local.last_plan[0] != forms:
             local.last_plan = forms, chunk_pieces(layout, forms, settings.codec)
         self.pieces = local.last_plan[1]
 
-    def _changed(self, tensor: Tensor) -> bool:
-        """A constant buffer, such as an attention mask, need not travel or be finite."""
-        base = self._base[tensor.index].reshape(tensor.shape).astype(tensor.dtype, copy=False)
-        return not np.array_equal(self._local.arrays[tensor.index], base)
+    def _form(self, tensor: Tensor, settings: Settings) -> Form | None:
+        """A constant, such as an attention mask or a table of indices, need not travel or be finite."""
+        if tensor.kind is Kind.PARAMETER:
+            return Form.DELTA
+        if self._local.equals(tensor, self._base[tensor.index]):
+            return None if tensor.kind is Kind.BUFFER else Form.UNCHANGED
+        counter = tensor.kind is Kind.EXACT and settings.rule.name == "sum" and tensor.dtype.kind != "b"
+        return Form.DELTA if counter else Form.VALUE
 
     def fill(self, piece: Piece, data: Array) -> None:
+        if piece.form is Form.UNCHANGED:
+            return
         tensor = self._tensors[piece.tensor]
         values = self._local.read(tensor, piece.start, piece.stop)
         base = self._base[piece.tensor][piece.start : piece.stop]
         if tensor.kind is Kind.PARAMETER:
             self._codec.encode(values, data, base)
+            if self.left:
+                self.left.note(tensor, piece.start, values, base, self._codec, data)
         else:
             data[:] = (values - base if piece.form is Form.DELTA else values).view(np.uint8)
         if len(values) <= layout.CHUNK_ELEMENTS:

@@ -24,6 +24,7 @@ from ...runtime.timers import Timers
 from .calls import Call, Steps
 from .core import WorkerCore
 from .links import Links
+from .state import OpenState
 
 logger = logging.getLogger("syncline")
 
@@ -177,25 +178,32 @@ class ClientThread:
             raise
         return _unwrap(*outcome.pop())
 
+    def drop(self, state: OpenState) -> None:
+        """For a finalizer, so on any thread."""
+        if self._thread and os.getpid() == self._hello.pid:
+            with suppress(RuntimeError):
+                self._host.post(self.core.drop, state)
+
     def _discard(self, result: Any) -> None:
         """An open that succeeded just as it was cancelled must not hold up rounds."""
         with suppress(RuntimeError):
             self._host.post(self.core.discard, result)
 
-    def close(self) -> "Future[None]":
+    def close(self, cleanly: bool = False) -> "Future[None]":
+        """`cleanly`, it first hands over what the codecs held back."""
         with self._lock:
             thread = self._thread
             self._thread = None
         if thread and os.getpid() == self._hello.pid:  # a forked child has no such thread
             self._finished.set_running_or_notify_cancel()
-            thread.loop.call_soon_threadsafe(self._leave)
+            thread.loop.call_soon_threadsafe(self._leave, cleanly)
         elif not self._finished.running() and not self._finished.done():
             self._finished.set_result(None)
         return self._finished
 
-    def _leave(self) -> None:
+    def _leave(self, cleanly: bool) -> None:
         if self._core:
-            self.core.links.calls.start(Call(self.core.close(), self._release))
+            self.core.links.calls.start(Call(self.core.close(cleanly), self._release))
         else:
             self._release()
 

@@ -8,12 +8,14 @@ from ...protocol.frames import Allocate, Fill
 from ...protocol.layout import Array, Layout
 from ...runtime.lane import Lane
 from ...runtime.options import Settings
+from ...runtime.rules import influence
 from .calls import Condition, Steps
 from .delta import Delta
 from .download import Download
 from .inflight import InFlight
 from .links import Links
-from .push import Pieces
+from .pieces import Pieces
+from .remainders import Influence
 from .replica import Mirror, Replica
 
 logger = logging.getLogger("syncline")
@@ -30,6 +32,7 @@ class Transfers:
         self._links = links
         self._layout = layout
         self._codec = settings.codec
+        self._rule = settings.rule
 
     def until(self, condition: Condition) -> Steps[None]:
         return self._links.until(condition, self.inflight)
@@ -79,6 +82,9 @@ class Transfers:
         if receipt.error:
             raise error_named(receipt.error, receipt.text)
         return receipt.version
+
+    def influence(self, receipt: m.Receipt) -> Influence:
+        return influence(self._rule, receipt.share, max(1, receipt.count))
 
     # Receiving
 

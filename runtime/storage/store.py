@@ -18,7 +18,7 @@ from .disk import Checkpoint, Extent
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
 from .journal import Segment
 
-FORMAT = 1
+FORMAT = 2  # it only adds kinds of record to format 1
 _MANIFEST = "store.json"
 _CHECKPOINT = "checkpoint.safetensors"
 _LOCK = "lock"
@@ -153,7 +153,7 @@ class Store:
         with self._writing("recover"):
             segment.mend()
             flush_directory(self.directory)  # the last process may have died between a rename and its sync
-            self._amend(segment=last, checkpoint=(self.directory / _CHECKPOINT).exists())
+            self._amend(format=FORMAT, segment=last, checkpoint=(self.directory / _CHECKPOINT).exists())
             for path in self.directory.glob("*" + UNFINISHED):
                 path.unlink()
             self._trim(first)
@@ -286,12 +286,12 @@ class Store:
             text = file.read(_MAX_MANIFEST_BYTES).removeprefix(b"\xef\xbb\xbf")
         try:
             found = msgspec.json.decode(text, type=_Format).format
-            if found == FORMAT:
+            if 1 <= found <= FORMAT:
                 return msgspec.json.decode(text, type=_Manifest)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise damaged(path, "it cannot be parsed") from None
         raise StorageError(
-            f"{self.directory} has storage format {found}, but this syncline reads format {FORMAT}. "
+            f"{self.directory} has storage format {found}, but this syncline reads formats 1 to {FORMAT}. "
             "Upgrade syncline, or name another directory."
         )
 

@@ -50,6 +50,8 @@ class History:
         self.floats = np.repeat([spec.dtype.startswith("float") for spec in self.specs], sizes)
         self.version = -1
         self.weights = {}
+        self.remainders = []  # (values, whether they are added) that wait for the next version
+        self._round_size = 0
         self._ideal = {}  # version -> what it would be if patches dropped nothing
         self._bits = {}  # version -> what was seen of it first; NaN where nothing was
         self._first_moment, self._second_moment = np.zeros(self.size), np.zeros(self.size)
@@ -74,7 +76,9 @@ class History:
                     delta.values[origin + places] += data[8 * piece.rows :].view(spec.dtype)
                     continue
                 span = slice(origin + piece.start, origin + piece.stop)
-                if piece.form is Form.DELTA and self.floats[origin]:
+                if piece.form is Form.UNCHANGED:
+                    values = 0
+                elif piece.form is Form.DELTA and self.floats[origin]:
                     self.codec.decode(data, values := np.empty(piece.stop - piece.start, spec.dtype))
                 else:
                     values = data.view(spec.dtype)
@@ -96,11 +100,44 @@ class History:
         self._first_moment[:] = self._second_moment[:] = 0
         self._add(version, values, 0.0)
 
+    def influence(self, share, count):
+        if self.rule in ("median", "trimmed_mean"):
+            return math.nan if self._dropped(count) else 1 / count
+        return 1.0 if self.rule == "sum" else share
+
+    def _dropped(self, count):
+        return (count - 1) // 2 if self.rule == "median" else math.floor(self._settings["trim"] * count)
+
+    def _late_step(self):
+        given, late = self._settings, sum(values for values, added in self.remainders if added)
+        if self.rule == "diloco":
+            self._first_moment += late
+            return given["lr"] * (1 + given["momentum"]) * late
+        if self.rule == "fedadam":
+            self._first_moment += (1 - given["beta1"]) * late
+            self._second_moment += (1 - given["beta2"]) * late**2
+            return given["lr"] * (1 - given["beta1"]) * late / (np.sqrt(self._second_moment) + given["tau"])
+        return given.get("lr", 1) * late
+
+    def end(self, version):
+        new = self._ideal[self.version] + self._late_step()
+        if picked := [values for values, added in self.remainders if not added]:
+            table = np.array(picked + [np.zeros(self.size)] * (self._round_size - len(picked)))
+            new = new + self._step(table, np.zeros(len(table)), None)
+        self._add(version, new, 0.0)
+
+    def require_exact(self, version):
+        exact = (
+            version == self.version and not self.remainders and near(self.bits(version), self._ideal[version])
+        )
+        require(exact, f"{self.name} ended without what its codec held back")
+
     def merge(self, version, deltas, shares, weight):
         old = self._ideal[self.version]
         table = np.array([delta.values for delta in deltas])
         touched = np.any([delta.dense for delta in deltas], axis=0)
-        new = old + self._step(table, np.array(shares), touched)
+        new = old + self._late_step() + self._step(table, np.array(shares), touched)
+        self._round_size = len(deltas)
         if self.rule == "sum":
             exact = old + table.sum(axis=0)
         else:
@@ -126,6 +163,7 @@ class History:
         return np.sort(table, axis=0)[drop : len(table) - drop].mean(axis=0)
 
     def _add(self, version, values, weight):
+        self.remainders = []
         self.weights[version] = self.weights.get(self.version, 0.0) + weight
         self.version, self._ideal[version], self._bits[version] = version, values, np.full(self.size, np.nan)
 

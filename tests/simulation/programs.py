@@ -66,11 +66,12 @@ class User:
         if self._random.random() < 0.25:
             readers.append(self._worker.follow(self._read(handle)))
 
-    def _leave(self, readers=()):
+    def _leave(self, handle, readers=()):
         while not all(reader.done for reader in readers):
             yield 0.1
-        self._run.leaving(self._worker)
         yield self._core.close()
+        self._referee.debt(STATE, handle.inflight.sender).require_paid()
+        self._run.leaving(self._worker)
 
     def pusher(self):
         handle, readers = (yield from self._open()), []
@@ -81,7 +82,7 @@ class User:
             if self._random.random() < 0.25:
                 yield from self._publish(STATE if self._random.random() < 0.2 else f"own/{self._worker.name}")
         yield from self._read(handle)
-        yield from self._leave(readers)
+        yield from self._leave(handle, readers)
 
     def _push(self, handle):
         random, history = self._random, self._referee.states[STATE]
@@ -126,34 +127,45 @@ class User:
 
     def syncer(self):
         handle, readers = (yield from self._open()), []
-        model = _Trained(self._referee, handle, drawn(self._numbers))
-        yield from insisting(lambda: handle.load_base(model.arrays))
-        model.check(exact=True)
         # As `join` does: a stale delta is dropped, and each sync lands before the next begins.
         joined, overlap = self._random.random() < 0.5, self._random.random() < 0.5
+        model = _Trained(self._referee, handle, drawn(self._numbers), joined)
+        yield from insisting(lambda: handle.load_base(model.arrays))
+        model.check(exact=True)
         for pause in self._turns():
             yield pause
             model.train(drawn(self._numbers))
             self._read_meanwhile(handle, readers)
-            intent = Intent(self._random.uniform(1, 9))
-            label = self._referee.intend(intent)
-            try:
-                yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=joined)
-                landed = not overlap
-                self._fired["sync with overlap" if overlap else "sync"] += 1
-                dropped = model.check(landed, exact=landed and self._run.options["codec"] == "raw")
-                if landed and not dropped:
-                    require(intent.version and intent.version <= handle.base.version, "a sync lost its delta")
-            except Cancelled:
-                landed = False
+            landed = yield from self._sync(handle, model, overlap)
             if not landed and (joined or self._random.random() < 0.5):
                 yield 0.2 * self._random.random()
                 model.train(drawn(self._numbers))
                 yield from insisting(lambda: handle.land(model.arrays))
                 model.check()
-        yield from insisting(lambda: handle.finish(model.arrays, self._run.options["workers"]))
-        self._referee.synced(STATE, model.arrays, handle.base.version, 0, exact=True)
-        yield from self._leave(readers)
+        if joined:
+            changed = yield handle.has_changed(model.arrays)
+            require(changed == model.has_unsent_steps, "steps were taken for a remainder, or the reverse")
+        if model.has_unsent_steps or handle.base.is_moving:
+            yield from self._sync(handle, model, overlap=False)
+        if joined or self._random.random() < 0.5:
+            yield handle.finish(model.arrays, self._run.options["workers"])
+            self._referee.synced(STATE, model.arrays, handle.base.version, 0, exact=True)
+        yield from self._leave(handle, readers)
+
+    def _sync(self, handle, model, overlap):
+        """Returns whether it has landed."""
+        intent = Intent(self._random.uniform(1, 9), trained=model.trained)
+        label = self._referee.intend(intent)
+        try:
+            yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=model.joined)
+        except Cancelled:
+            return False
+        landed = not overlap
+        self._fired["sync with overlap" if overlap else "sync"] += 1
+        dropped = model.check(landed, exact=landed and self._run.options["codec"] == "raw")
+        if landed and not dropped:
+            require(intent.version and intent.version <= handle.base.version, "a sync lost its delta")
+        return landed
 
     def watcher(self):
         handle, version = (yield from insisting(lambda: self._core.observe(STATE))), -1
@@ -162,28 +174,38 @@ class User:
             self._fired["watch"] += 1
             version = snapshot.version
             yield 2 * self._random.random()
-        yield from self._leave()
+        yield from self._leave(handle)
 
 
 class _Trained:
     """A syncing user's arrays. They must always be a version, plus the training that has not been sent."""
 
-    def __init__(self, referee, handle, arrays):
-        self._referee, self._state, self.arrays = referee, handle, arrays
+    def __init__(self, referee, handle, arrays, joined):
+        self._referee, self._base, self.arrays, self.joined = referee, handle.base, arrays, joined
         self._sender = handle.inflight.sender
-        self._trained, self._stale = 0.0, 0
+        self.trained, self._stale = np.zeros(referee.states[STATE].size), 0
+        self._debt = referee.debt(STATE, self._sender)
+        self._debt.is_reweighed = joined
+        if joined:
+            handle.base.track_remainder()
+
+    @property
+    def has_unsent_steps(self):
+        return (self.trained != self._debt.trained).any()
 
     def train(self, step):
         for name, values in step.items():
             self.arrays[name] += values
-        self._trained = self._trained + self._referee.states[STATE].flat(step)
+        self.trained = self.trained + self._referee.states[STATE].flat(step)
 
     def check(self, landed=True, exact=False):
         """Returns whether a stale delta has been dropped since the last check."""
-        version, referee = self._state.base.version, self._referee
-        sent = referee.sent(self._sender, version)
+        version, referee = self._base.version, self._referee
         dropped = landed and referee.stale[self._sender] > self._stale
         if dropped:
-            self._trained, self._stale = sent, referee.stale[self._sender]
-        referee.synced(STATE, self.arrays, version, self._trained - sent, exact or dropped)
+            self._stale = referee.stale[self._sender]
+            self._debt.forgive(version, self.trained)
+        referee.synced(
+            STATE, self.arrays, version, self._debt.unsent(version, self.trained), exact or dropped
+        )
         return dropped

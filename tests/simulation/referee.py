@@ -12,6 +12,7 @@ from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
 
 from .attendance import Attendance
+from .debts import Debt
 from .history import History, near, require
 
 
@@ -21,6 +22,7 @@ class Intent:
 
     weight: float = 0.0
     values: np.ndarray | None = None  # None for a sync, which is checked by what it leaves in the arrays
+    trained: np.ndarray | None = None  # for a sync: all of its worker's steps so far
     poisoned: bool = False
     version: int | None = None
 
@@ -35,8 +37,8 @@ class Referee:
         self._published = {}  # by content
         self._pushes = {}
         self._uploads = defaultdict(dict)  # (sender, seq) -> (shard, part) -> frame
-        self._owed = {}  # sender -> what its pushes' codec has dropped so far
-        self._sent = defaultdict(list)  # sender -> (version, decoded values)
+        self._debts = {}  # by sender
+        self._acknowledgeable = set()  # (sender, seq, version)
         self._attendance = Attendance()
         self.stale = Counter()  # by sender
         execute = Shard.execute
@@ -64,8 +66,8 @@ class Referee:
             self._fired["resent push"] += (message.sender, message.seq) in self._pushes
             self._pushes[message.sender, message.seq] = message
         elif isinstance(message, m.Receipt) and not message.error:
-            versions = [version for version, _ in self._sent[message.sender]]
-            require(message.version in versions, "a delta was acknowledged before its commit was durable")
+            known = (message.sender, message.seq, message.version) in self._acknowledgeable
+            require(known, "a delta was acknowledged before its commit was durable")
         elif isinstance(message, m.Begin | m.Patch | m.Opened):
             known = message.state in self._by_key and message.version <= self._by_key[message.state].version
             require(known, "a version was shown before its commit was durable")
@@ -107,12 +109,25 @@ class Referee:
         elif isinstance(entry, m.Drop):
             self._fired[f"delta dropped: {entry.receipt.error}"] += 1
             self.stale[entry.receipt.sender] += entry.receipt.error == m.STALE
+        elif isinstance(entry, m.Remainder):
+            self._remainder(self._by_key[entry.state], entry.delta)
         elif isinstance(entry, m.Commit):
             self._commit(self._by_key[entry.state], entry)
+
+    def _remainder(self, history, counted):
+        self._fired["remainder added" if counted.share else "remainder picked"] += 1
+        values = history.decode(map(decode, self._uploads[counted.sender, counted.seq].values())).values
+        self.debt(history.name, counted.sender).pay(values)
+        history.remainders.append((values, bool(counted.share)))
+        self._acknowledgeable.add((counted.sender, counted.seq, history.version))
 
     def _commit(self, history, commit):
         first = history.version < 0 and commit.replace and commit.version in (0, 1)
         require(first or commit.version == history.version + 1, "a version number was skipped or repeated")
+        if not commit.deltas:
+            self._fired["last version"] += 1
+            return history.end(commit.version)
+        self._fired["remainder in a round"] += bool(history.remainders)
         deltas, weights = [], []
         for counted in commit.deltas:
             frames = self._uploads[counted.sender, counted.seq].values()
@@ -122,10 +137,10 @@ class Referee:
                 require(intent, "values were committed that nobody gave")
             else:
                 intent = self._intents[int(self._pushes[counted.sender, counted.seq].loss)]
-                self._check_delta(history, counted.sender, intent, delta)
+                self._check_delta(history, commit, counted, intent, delta)
             require(intent.version is None, "a delta was committed twice")
             intent.version = commit.version
-            self._sent[counted.sender].append((commit.version, 0.0 if commit.replace else delta.values))
+            self._acknowledgeable.add((counted.sender, counted.seq, commit.version))
             deltas.append(delta)
             weights.append(intent.weight)
         if commit.replace:
@@ -138,13 +153,19 @@ class Referee:
             require(len(shares) == 1 and 0 < shares[0] <= 1, "an async version is not one delta's share")
         history.merge(commit.version, deltas, shares, sum(weights))
 
-    def _check_delta(self, history, sender, intent, delta):
+    def _check_delta(self, history, commit, counted, intent, delta):
         require(not intent.poisoned, "a delta that is not finite was committed")
-        if intent.values is not None:
-            owed = self._owed.setdefault(sender, np.zeros(history.size))
-            meant = intent.values + owed * delta.dense
-            require(history.carries(delta, meant), "a delta is not what was pushed, plus the remainder")
-            owed += intent.values - delta.values
+        debt = self.debt(history.name, counted.sender)
+        if (meant := intent.values) is None:
+            meant, debt.trained = intent.trained - debt.trained, intent.trained
+        else:
+            carried = history.carries(delta, meant + debt.held * delta.dense)
+            require(carried, "a delta is not what was pushed, plus the remainder")
+        influence = history.influence(counted.share, len(commit.deltas))
+        debt.commit(commit.version, meant, delta.values, delta.dense & history.floats, influence)
+
+    def debt(self, name, sender):
+        return self._debts.setdefault(sender, Debt(self.states[name].size))
 
     # What users get
 
@@ -163,10 +184,6 @@ class Referee:
             places = np.arange(history.size)[history.span(tensor)].reshape(-1, snapshot[tensor].shape[1])
             history.seen(snapshot.version, places[indices], snapshot[tensor])
         require(math.isclose(snapshot.weight, history.weights[snapshot.version]), "the total weight is wrong")
-
-    def sent(self, sender, version):
-        """The sum of a sender's deltas, as decoded, up to a version."""
-        return sum(values for committed, values in self._sent[sender] if committed <= version)
 
     def synced(self, name, arrays, version, unsent, exact):
         history = self.states[name]

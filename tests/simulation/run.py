@@ -35,6 +35,7 @@ EXPECTED = [
     *("dropped write", "torn write", "hole in a write", "checkpoint", "spill", "parked frame"),
     *("delta dropped: stale", "delta dropped: expired", "delta dropped: RefusedError", "creator replaced"),
     *("whole download", "download of patches", "push of rows", "pull of rows"),
+    *("remainder added", "remainder picked", "remainder in a round", "last version"),
     *("publish", "watch", "sync", "sync with overlap"),
     *(f"rule {rule}" for rule in RULES),
     *(f"codec {codec}" for codec in CODECS),
@@ -179,6 +180,8 @@ class Run:
                 s._offers or s.record.members or s.roster.senders for s in leader.states.values()
             ):
                 return "the leader still waits for workers or deltas"
+            if leader and not all(state.ending.is_exact for state in leader.states.values()):
+                return "the state ended without what its codec held back"
             if leader and len(leader.log._tail) > 1:
                 return "the leader still keeps entries that every shard has"
         return None
@@ -197,6 +200,7 @@ class Run:
             require(snapshots.keys() == born, "a state went missing")
             for name, snapshot in snapshots.items():
                 referee.pulled(name, snapshot, referee.version(name))
+                referee.states[name].require_exact(snapshot.version)
 
     def outcome(self):
         return +self._clock.fired, self._fingerprint

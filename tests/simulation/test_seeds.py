@@ -9,14 +9,17 @@ import pytest
 from simulation.attendance import ENDLESS_GRACE
 from simulation.disk import Disk
 from simulation.run import EXPECTED, simulate
+from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.log import Log
 from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.worker.download import Download
 from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
+from syncline.nodes.worker.remainders import Handover, Reweighing
 from syncline.nodes.worker.sync import Synced
 from syncline.protocol.messages import EXPIRED
 
@@ -87,7 +90,7 @@ def a_download_ends_with_its_first_shard(plant):
 
 
 def push_forgets_its_remainder(plant):
-    plant(Pushed, "commit", lambda pushed: None)
+    plant(Pushed, "commit", lambda pushed, lane, influence: None)
 
 
 def sync_keeps_what_it_sent(plant):
@@ -112,6 +115,22 @@ def abandoned_deltas_are_kept(plant):
     wrapped(plant, LedState, "_refuse", refuse)
 
 
+def workers_leave_with_their_remainders(plant):
+    plant(Handover, "pieces", lambda handover: {})
+
+
+def shards_keep_their_remainders(plant):
+    plant(Span, "holds_back", lambda span: False)
+
+
+def remainders_take_their_workers_newest_share(plant):
+    plant(Reweighing, "between", lambda before, now: Reweighing(now))
+
+
+def slow_workers_are_always_stale(plant):
+    plant(led_state, "_STALE_PACE", 0)
+
+
 # Each bug, the complaint that it must cause, and the kind of run that finds it soonest.
 BUGS = {
     receipts_are_forgotten: ("committed twice", {"fault": "cut"}),
@@ -126,6 +145,13 @@ BUGS = {
     rounds_wait_for_nobody: ("without a live worker", {"mode": "rounds", "grace": ENDLESS_GRACE}),
     staleness_is_ignored: ("further ahead", {"mode": "async", "staleness": 0, "grace": ENDLESS_GRACE}),
     abandoned_deltas_are_kept: ("still keeps deltas", {"fault": "worker crash"}),
+    workers_leave_with_their_remainders: ("left with what its codec held back", {"codec": "q4"}),
+    shards_keep_their_remainders: ("ended without what its codec held back", {"codec": "q4"}),
+    remainders_take_their_workers_newest_share: (
+        "still unsent|plus the remainder",
+        {"codec": "q4", "rule": "mean"},
+    ),
+    slow_workers_are_always_stale: ("being starved", {"mode": "async", "staleness": None}),
 }
 
 

@@ -41,7 +41,9 @@ class Catalog:
         return state
 
     def find_or_create(self, request: m.Open, repeated: bool) -> LedState | None:
-        """None while the state is still to be made by somebody else. `repeated` if this open was served."""
+        """None while the state is still to be made by somebody else, or a shard has never joined.
+
+        `repeated` if this open was served."""
         name = request.name
         enforce(self._limits, "name_length", "The length of the state's name", len(name))
         state = self.by_name.get(name)
@@ -53,12 +55,12 @@ class Catalog:
             raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
         if request.definition is None or request.role == "observer" or (state and state.roster.has_creator):
             return None
+        if len(self._log.ledger.stores) < self._log.ledger.shards:
+            return None
         return self._create(name, request.definition, request.options)
 
     def _create(self, name: str, definition: m.Definition, wanted: m.Options) -> LedState:
         ledger = self._log.ledger
-        if len(ledger.stores) < ledger.shards:
-            raise ProtocolError("A state was opened before every shard had joined.")
         settings = options.resolve(definition.options, wanted)
         self._check_size(definition, new=name not in self.by_name)
         try:

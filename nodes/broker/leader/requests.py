@@ -109,6 +109,8 @@ class Leader:
             peer.channel.send(m.Order(logged))
         if moved:
             self._welcome(*(client.peer for client in self.clients.values()))
+        for name in list(self._parked):
+            self._unpark(name)
 
     def _follower(self, peer: Peer) -> tuple[int, Follower]:
         index = self.log.ledger.stores.index(peer.hello.store)
@@ -122,15 +124,15 @@ class Leader:
 
     def from_shard(self, peer: Peer, message: m.Message) -> None:
         index, follower = self._follower(peer)
-        if isinstance(message, m.Staged):
-            self.staged(index, message)
+        if isinstance(message, m.Staged | m.Inspected):
+            self.hear(index, message)
         elif isinstance(message, m.Report):
             follower.report = message
             self.log.trim()
 
-    def staged(self, shard: int, staged: m.Staged) -> None:
-        if state := self._catalog.by_key.get(staged.state):
-            state.staged(shard, staged)
+    def hear(self, shard: int, report: m.Staged | m.Inspected) -> None:
+        if state := self._catalog.by_key.get(report.state):
+            state.from_shard(shard, report)
 
     # Requests
 
@@ -248,7 +250,11 @@ class Leader:
     def _stop_if_due(self) -> None:
         if self.shutdown.begun:
             senders = (sender for client in self.clients.values() for sender in client.senders.values())
-            self.shutdown.advance({sender.role for sender in senders})
+            self.shutdown.advance({sender.role for sender in senders}, self._make_exact)
+
+    def _make_exact(self) -> bool:
+        unfinished = [state for state in self.states.values() if not state.ending.make_exact()]
+        return not unfinished
 
 
 def _stop_reply(stop: m.Stop, absent: list[str]) -> m.Done:

@@ -159,8 +159,9 @@ class Roster:
         self.active = self._host.now()
         self._leave(sender.id)
         self.finishing[sender.id] = Finishing(finish, self.active)
-        if not finish.peers:
-            self.release(sender.id)
+
+    def waiting_for_nobody(self) -> list[int]:
+        return [sender for sender, (request, _) in self.finishing.items() if not request.peers]
 
     def releasable(self, now: float, deltas_coming: bool) -> list[int]:
         """Who need wait no longer. Workers that answer but no longer push are given up on, as in a round."""
@@ -172,7 +173,7 @@ class Roster:
         return [
             sender
             for sender, (request, since) in self.finishing.items()
-            if not self.shortfall(request.peers) or now >= since + START_SECONDS
+            if request.peers and (not self.shortfall(request.peers) or now >= since + START_SECONDS)
         ]
 
     def release(self, sender: int) -> None:

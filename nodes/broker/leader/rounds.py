@@ -16,6 +16,7 @@ class Member:
     name: str
     clock: int
     weight: float | None = None  # of its latest delta
+    lag: int = 0  # how many versions behind that delta was
     idle: bool = False  # it outlasted the grace, and is not waited for until it pushes
 
 

@@ -47,14 +47,16 @@ class Shutdown:
         else:
             self._askers.append(callback)
 
-    def advance(self, roles: Collection[Role]) -> None:
-        """`roles` are those in which states are still open."""
+    def advance(self, roles: Collection[Role], make_exact: Callable[[], bool]) -> None:
+        """`roles` are those in which states are still open. `make_exact` says if all have ended."""
         if self.duty is Duty.OVER:
             return
         now = self._host.now()
         self.absent = self._log.absent_shards()
         if self.absent and now >= self._shard_deadline:
             self._deadline = now
+        if ("worker" in roles and now < self._deadline) or not make_exact():
+            return
         if "worker" not in roles:
             self._deadline = min(self._deadline, now + _LAST_PULL_SECONDS * bool(roles))
         if now >= self._deadline:

@@ -16,21 +16,25 @@ from ....protocol.messages import (
     Counted,
     Drop,
     Finish,
+    Inspected,
     Order,
     Push,
     Receipt,
+    Remainder,
     Serve,
     Staged,
     Waiting,
 )
 from ....runtime.host import Host
 from ....runtime.options import resolve
+from .ending import Ending
 from .log import Log
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Shares, listed, schedule_for
 
 ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender has gone
 STALE_ROUNDS = 16
+_STALE_PACE = 4  # nor is a delta stale unless it lags this many times more than its sender's last
 _EXPLAIN_SECONDS = 10.0
 _LOSSES = 200
 
@@ -42,11 +46,11 @@ class _Offer:
     seq: int
     touched: float
     push: Push | None = None
-    staged: dict[int, bool] = field(default_factory=dict)  # shard -> whether it replaces
+    staged: dict[int, Staged] = field(default_factory=dict)  # by shard
 
 
 class LedState:
-    """Owns the offers, and writes the state's Commit and Drop entries.
+    """Owns the offers, and writes the state's Commit, Remainder and Drop entries.
 
     A sender has one offer at most, and each offer ends in exactly one such entry. Whatever may make
     something due ends with `advance`.
@@ -62,6 +66,7 @@ class LedState:
         self.schedule = schedule_for(self.settings)
         self._changed = partial(changed, key)
         self.roster = Roster(key, log, host, liveness, self.settings, self.schedule, self._changed)
+        self.ending = Ending(key, log, host, self.layout.spans, self._commit_last)
         self.losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES)
         self._log = log
         self._host = host
@@ -86,7 +91,7 @@ class LedState:
 
     @property
     def ended(self) -> bool:
-        return self.roster.is_deserted
+        return self.roster.is_deserted and self.ending.is_exact
 
     # Deltas
 
@@ -103,28 +108,46 @@ class LedState:
             return
         if (offer := self._offer(push.sender, push.seq)) is None:
             return
+        is_stale = offer.push is None and self._is_stale(push)
         offer.push = push
         if push.sender in self.schedule.held:
             return
-        lag = STALE_ROUNDS * (max(1, len(record.members)) if self.settings.mode == "async" else 1)
         if not 0 <= push.weight <= MAX_MAGNITUDE:
             text = f"A delta's weight must be from 0 to {MAX_MAGNITUDE:g}, not {push.weight}."
             self._refuse(push.sender, RefusedError.__name__, text)
         elif record.version == NO_VERSION and not push.replace:
             self._refuse(push.sender, RefusedError.__name__, "The state has no values yet to add a delta to.")
-        elif push.computed_at != NO_VERSION and record.version - push.computed_at > lag:
+        elif is_stale:
             self._refuse(push.sender, STALE, f"{record.version - push.computed_at} versions behind")
         else:
             self._consider(push.sender)
 
-    def staged(self, shard: int, staged: Staged) -> None:
+    def _is_stale(self, push: Push) -> bool:
+        """A worker that was away loses a delta. One that is always this far behind is merely slow."""
+        if push.computed_at == NO_VERSION:
+            return False
+        lag = self.record.version - push.computed_at
+        allowed = STALE_ROUNDS * (max(1, len(self.record.members)) if self.settings.mode == "async" else 1)
+        if member := self.schedule.members.get(push.sender):
+            allowed = max(allowed, _STALE_PACE * member.lag)
+            member.lag = lag
+        return lag > allowed
+
+    def from_shard(self, shard: int, report: Staged | Inspected) -> None:
+        if isinstance(report, Staged):
+            return self._staged(shard, report)
+        self.ending.hear(shard, report)
+        self._changed()  # watchers may be waiting for the end
+        self._host.call_at(self._host.now(), self.advance)  # this may have come from inside it
+
+    def _staged(self, shard: int, staged: Staged) -> None:
         if self.record.settled(staged.sender, staged.seq):
             return
         if (offer := self._offer(staged.sender, staged.seq)) is None or staged.sender in self.schedule.held:
             return
         if staged.error:
             return self._refuse(staged.sender, staged.error, staged.text)
-        offer.staged[shard] = staged.replace
+        offer.staged[shard] = staged
         self._consider(staged.sender)
 
     def _offer(self, sender: int, seq: int) -> _Offer | None:
@@ -139,8 +162,11 @@ class LedState:
         offer = self._offers[sender]
         if (push := offer.push) is None or any(owner not in offer.staged for owner in push.owners):
             return
-        if any(offer.staged[owner] != push.replace for owner in push.owners):
+        kinds = {(offer.staged[owner].replace, offer.staged[owner].remainder) for owner in push.owners}
+        if kinds - {(push.replace, bool(push.remainder))} or (push.remainder and not kinds):
             self._refuse(sender, ProtocolError.__name__, "A push and its parts disagree.")
+        elif push.remainder:
+            self._keep_remainder(push)
         elif push.replace:
             publisher = sender in self.roster.senders and self.roster.senders[sender].role == "publisher"
             first = 0 if self.record.version == NO_VERSION and not publisher else 1
@@ -148,6 +174,13 @@ class LedState:
         else:
             self.schedule.offer(sender, push.weight, self._host.now())
             self.advance()
+
+    def _keep_remainder(self, push: Push) -> None:
+        del self._offers[push.sender]
+        delta = Counted(push.sender, push.seq, float(push.remainder == "added"), push.owners)
+        self._log.append(Remainder(self.key, delta))
+        self.roster.tell(push.sender, self.record.receipts[push.sender])
+        self.advance()
 
     def _refuse(self, sender: int, error: str, text: str) -> None:
         receipt = Receipt(sender, self._offers.pop(sender).seq, NO_VERSION, error, text)
@@ -172,14 +205,19 @@ class LedState:
             deltas = [Counted(push.sender, push.seq, shares[push.sender], push.owners) for push in pushes]
             weight = self.record.weight + math.fsum(push.weight for push in pushes)
             serves += [serve for push in pushes for serve in self._serves(push)]
-            commit = Commit(self.key, version, weight, pushes[0].replace, deltas)
+            replace = any(push.replace for push in pushes)
+            holds_back = bool(pushes) and not (replace or self.settings.codec.lossless)
+            commit = Commit(self.key, version, weight, replace, deltas, holds_back)
             self._log.append(commit, serves if shares is versions[-1] else None)
             for push in pushes:
-                self._answer(push, Receipt(push.sender, push.seq, version))
+                self._answer(push, self.record.receipts[push.sender])
             self._tally(pushes, version)
             version += 1
         self.roster.active = self._host.now()
         self._changed()
+
+    def _commit_last(self) -> None:
+        self._commit([{}], self.record.version + 1)
 
     def _tally(self, pushes: list[Push], version: int) -> None:
         losses = 0.0
@@ -198,7 +236,7 @@ class LedState:
     # Time
 
     def advance(self) -> None:
-        """Commit what is due, release those who have finished, and set the next alarm."""
+        """Commit what is due, set the next alarm, and release those who have finished."""
         now = self._host.now()
         if not self.roster.shortfall():
             if self._gated:
@@ -209,7 +247,10 @@ class LedState:
             if (deadline := self.schedule.deadline()) < self._alarm:
                 self._alarm = deadline
                 self._host.call_at(deadline, self._ring)
-        for sender in self.roster.releasable(now, deltas_coming=bool(self._offers)):
+        done = self.roster.releasable(now, deltas_coming=bool(self._offers))
+        if (done or self.roster.is_deserted) and not self.ending.make_exact():
+            return
+        for sender in [*done, *self.roster.waiting_for_nobody()]:
             self.roster.release(sender)
 
     def _ring(self) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from ....protocol.errors import Error, ProtocolError, StorageError
 from ....protocol.frames import Frame
-from ....protocol.messages import Commit, Create, Drop, Logged, Order, Staged, Upload
+from ....protocol.messages import Commit, Create, Drop, Inspected, Logged, Order, Staged, Upload
 from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
 from ....runtime.storage.disk import Disk, Extent
@@ -51,7 +51,12 @@ class Shard:
             self._add_state(state)
 
     def start(
-        self, host: Host, disk: Disk | None, spill: Keep, limits: Limits, report: Callable[[Staged], None]
+        self,
+        host: Host,
+        disk: Disk | None,
+        spill: Keep,
+        limits: Limits,
+        report: Callable[[Staged | Inspected], None],
     ) -> None:
         self._host = host
         self._disk = disk
@@ -114,7 +119,7 @@ class Shard:
     def _staging_for(self, upload: Upload, segment: int, uploader: Peer | None) -> Staging | None:
         """Where this part belongs, unless it is a repeat."""
         record = self.ledger.states.get(upload.state)
-        if record is None or record.settled(upload.sender, upload.seq):
+        if record is None or not record.needs(upload.sender, upload.seq):
             return None
         key = (upload.state, upload.sender, upload.seq)
         if key not in self._stagings:
@@ -145,6 +150,7 @@ class Shard:
     def _announce(self, key: _Key) -> None:
         staging = self._stagings[key]
         staged = Staged(*key, staging.replace, *(staging.refusal or ()))
+        staged.remainder = staging.is_remainder
         # The leader's own parts precede its commit record in one journal, so one sync covers both.
         if self._disk and self.index != 0:
             self._disk.sync(partial(self._report, staged))
@@ -184,6 +190,8 @@ class Shard:
             if state in self.states and self.states[state].takes_part:
                 for outbox, fetch in own:
                     self.states[state].serve(outbox, fetch)
+        if order.inspect in self.states:
+            self.states[order.inspect].inspect(self._report)
 
     def _apply(self, logged: Logged, readers: dict[int, list[Reader]]) -> None:
         entry = logged.entry
@@ -217,7 +225,7 @@ class Shard:
         index = self.index
         sources: list[Source] = []
         used = []
-        for delta in commit.deltas:
+        for delta in [*commit.deltas, *self.ledger.states[commit.state].remainders]:
             if staging := self._stagings.pop((commit.state, delta.sender, delta.seq), None):
                 used.append(staging)
             if index in delta.owners:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....protocol import rows
+from ....protocol.codecs import Raw, Terms
 from ....protocol.frames import (
     DIGEST_BYTES,
     NO_DATA,
@@ -24,14 +25,15 @@ from ....protocol.frames import (
     split,
 )
 from ....protocol.layout import Array, Kind, Layout, Tensor, chunks
-from ....protocol.messages import Form, Patch, Piece
+from ....protocol.messages import Commit, Form, Patch, Piece
 from ....runtime.host import Resources
 from ....runtime.options import Settings
-from ....runtime.rules import add_step
+from ....runtime.rules import add_remainders, add_step
 from .staging import Source
 
 _SORT_PREFIX_BYTES = 64
 _ALIGNMENT = 64
+_RAW = Raw()
 
 
 class FrameJob(NamedTuple):
@@ -72,6 +74,8 @@ def _blank_arrays(
 
 
 class Span:
+    """Owns the arrays. Values plus remainder are what the rule has made of every delta so far."""
+
     def __init__(
         self, state: int, layout: Layout, shard: int, settings: Settings, resources: Resources
     ) -> None:
@@ -143,29 +147,44 @@ class Span:
         out_indices[:] = indices
         out_values[:] = self.arrays[piece.tensor]["values"][self._positions(piece, indices)]
 
+    def holds_back(self) -> bool:
+        return any(arrays["remainder"].any() for arrays in self.arrays.values() if "remainder" in arrays)
+
     # Merging
 
-    def plan_merge(self, version: int, sources: Iterable[Source], count: int, replace: bool) -> PatchPlan:
-        """Apply `count` deltas, of which `sources` are this shard's pieces, and encode the patch."""
-        by_chunk: dict[tuple[int, int], list[Source]] = {}
+    def plan_merge(self, commit: Commit, sources: Iterable[Source], round_size: int) -> PatchPlan:
+        """Merge this shard's pieces of a version, and encode its patch. `round_size` is the ledger's."""
+        by_chunk: dict[tuple[int, int, int], list[Source]] = {}
+        if not commit.deltas:
+            lossy = (index for index, arrays in self.arrays.items() if "remainder" in arrays)
+            by_chunk = {(index, *chunk): [] for index in lossy for chunk in chunks(*self.bounds[index])}
         sparse: list[Source] = []
         for source in sources:
-            if source.piece.form is Form.ROWS:
+            piece = source.piece
+            if piece.form is Form.ROWS:
                 sparse.append(source)
-            else:
-                by_chunk.setdefault((source.piece.tensor, source.piece.start), []).append(source)
+            elif not (commit.replace and piece.form is Form.REMAINDER):
+                by_chunk.setdefault((piece.tensor, piece.start, piece.stop), []).append(source)
         source_of = {id(source.piece): source for source in sparse}
 
         def merge(piece: Piece, data: Array) -> None:
-            self._merge_chunk(piece, by_chunk[piece.tensor, piece.start], count, replace, data)
+            self._merge_chunk(
+                piece, by_chunk[piece.tensor, piece.start, piece.stop], commit, round_size, data
+            )
 
         def read_back(piece: Piece, data: Array) -> None:
             indices = source_of[id(piece)].read(piece.rows * rows.INDEX.itemsize).view(rows.INDEX)
             self._read_rows(piece, indices, data)
 
-        dense = [self._patch_piece(group[0].piece, replace) for _, group in sorted(by_chunk.items())]
+        dense = [
+            self._patch_piece(*chunk, commit)
+            for chunk, group in sorted(by_chunk.items())
+            if {source.piece.form for source in group} != {Form.UNCHANGED}
+        ]
         plan = self._plan(
-            version, (dense, merge, count + 1), ([source.piece for source in sparse], read_back, 1)
+            commit.version,
+            (dense, merge, round_size + 1),
+            ([source.piece for source in sparse], read_back, 1),
         )
         if sparse:
             # Rows are added after the chunks are merged, and before the first of them is read back.
@@ -174,37 +193,53 @@ class Span:
             plan.jobs[at] = FrameJob(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
         return plan
 
-    def _patch_piece(self, piece: Piece, replace: bool) -> Piece:
-        tensor = self.tensors[piece.tensor]
+    def _patch_piece(self, index: int, start: int, stop: int, commit: Commit) -> Piece:
+        tensor = self.tensors[index]
         codec = self._settings.codec
-        if replace or codec.lossless or tensor.kind is not Kind.PARAMETER:
-            return self._value_piece(piece.tensor, piece.start, piece.stop)
-        size = codec.patch_codec.size(piece.stop - piece.start, tensor.master) + DIGEST_BYTES
-        return Piece(piece.tensor, piece.start, piece.stop, Form.DELTA, size)
+        if commit.replace or not commit.deltas or codec.lossless or tensor.kind is not Kind.PARAMETER:
+            return self._value_piece(index, start, stop)
+        return Piece(
+            index, start, stop, Form.DELTA, codec.patch_codec.size(stop - start, tensor.master) + DIGEST_BYTES
+        )
 
     def _merge_chunk(
-        self, piece: Piece, sources: list[Source], count: int, replace: bool, data: Array
+        self, piece: Piece, sources: list[Source], commit: Commit, round_size: int, data: Array
     ) -> None:
         values, *memory = self._chunk(piece)
         kind = self.tensors[piece.tensor].kind
         codec = self._settings.codec
-        if replace:
+        if commit.replace:
             values.view(np.uint8)[:] = sources[0].read()
             for array in memory:
                 array.fill(0)
         elif kind is Kind.PARAMETER:
             change, *slots = [values, *memory] if codec.lossless else memory
-            deltas = ((source.read(), source.share) for source in _by_content(sources))
-            add_step(self._settings.rule, codec, deltas, count, slots, change, self._resources.temporary_file)
-            if not codec.lossless:
+            self._step(sources, commit, round_size, slots, change)
+            if piece.form is Form.DELTA:
                 codec.patch_codec.emit(change, data[:-DIGEST_BYTES], values)
                 data.data[-DIGEST_BYTES:] = digest(values)
                 return
+            if not codec.lossless:
+                _RAW.emit(change, data, values)
         elif kind is Kind.BUFFER:
             self._average_values(values, _by_content(sources))
         else:
             self._merge_exact(values, sources)
         data[:] = values.view(np.uint8)
+
+    def _step(
+        self, sources: list[Source], commit: Commit, round_size: int, slots: list[Array], change: Array
+    ) -> None:
+        rule = self._settings.rule
+        file = self._resources.temporary_file
+        late = [source for source in sources if source.piece.form is Form.REMAINDER]
+        if added := [source for source in late if source.share]:
+            add_remainders(rule, _terms(added), len(added), slots, change)
+        if deltas := [source for source in sources if source.piece.form is Form.DELTA]:
+            add_step(rule, self._settings.codec, _terms(deltas), len(commit.deltas), slots, change, file)
+        # Where workers go on, their deltas hold their own remainders, and the rule picks among those.
+        if not commit.deltas and (picked := [source for source in late if not source.share]):
+            add_step(rule, _RAW, _terms(picked), max(round_size, len(picked)), slots, change, file)
 
     def _average_values(self, values: Array, sources: list[Source]) -> None:
         old = values.astype(np.float64)
@@ -220,7 +255,8 @@ class Span:
         old = values.copy()
         summed = self._settings.rule.name == "sum"
         for number, source in enumerate(sources):
-            sent = source.read().view(values.dtype)
+            unchanged = source.piece.form is Form.UNCHANGED
+            sent = np.zeros_like(old) if unchanged else source.read().view(values.dtype)
             if summed:
                 values += sent
                 continue
@@ -254,6 +290,10 @@ def _build(patch: Patch, fill: Fill, resources: Resources) -> Frame:
     for piece, own in split(patch.pieces, data):
         fill(piece, own)
     return frame
+
+
+def _terms(sources: list[Source]) -> Terms:
+    return ((source.read(), source.share) for source in _by_content(sources))
 
 
 def _by_content(sources: list[Source]) -> list[Source]:

@@ -16,6 +16,11 @@ from ....runtime.options import Settings
 from ....runtime.storage.disk import Extent
 
 _RAW = Raw()
+_FORMS = {
+    Kind.PARAMETER: (Form.DELTA, Form.REMAINDER),
+    Kind.BUFFER: (Form.DELTA, Form.VALUE),
+    Kind.EXACT: (Form.DELTA, Form.VALUE, Form.UNCHANGED),
+}
 
 
 class Part:
@@ -64,6 +69,11 @@ class Staging:
     def complete(self) -> bool:
         return len(self.parts) == self.expected
 
+    @property
+    def is_remainder(self) -> bool:
+        """Its pieces all have that form, or none has."""
+        return any(part.pieces[0].form is Form.REMAINDER for part in self.parts.values() if part.pieces)
+
     def sources(self, share: float) -> Iterator[Source]:
         for _, part in sorted(self.parts.items()):
             offset = 0
@@ -84,6 +94,7 @@ def check_upload(
         raise _malformed("its parts disagree")
     if sum(piece.size for piece in upload.pieces) != len(upload.data):
         raise _malformed("its pieces do not add up to its data")
+    _check_remainder(upload, staging, settings.codec)
     for piece in upload.pieces:
         if piece.tensor not in spans or piece.stop <= piece.start:
             raise _malformed("a piece is empty or belongs to another shard")
@@ -98,6 +109,13 @@ def check_upload(
         owned = sum(-(-(stop - start) // layout.CHUNK_ELEMENTS) for start, stop in spans.values())
         if len(staging.chunks) != owned:
             raise _malformed("it replaces only some chunks")
+
+
+def _check_remainder(upload: Upload, staging: Staging, codec: Codec) -> None:
+    kinds = {piece.form is Form.REMAINDER for piece in upload.pieces}
+    kinds |= {staging.is_remainder} if staging.parts else set()
+    if True in kinds and (False in kinds or codec.lossless):
+        raise _malformed("a remainder is mixed with a delta, or its codec leaves none")
 
 
 def _check_values(
@@ -123,7 +141,7 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
     whole = piece.start % layout.CHUNK_ELEMENTS == 0 and piece.start >= span[0]
     if not whole or piece.stop != min(piece.start + layout.CHUNK_ELEMENTS, span[1]):
         raise _malformed("a piece is not a chunk of this shard")
-    if (piece.form is Form.VALUE) != staging.replace and (staging.replace or tensor.kind is Kind.PARAMETER):
+    if piece.form not in ((Form.VALUE,) if staging.replace else _FORMS[tensor.kind]):
         raise _malformed("a piece has the wrong form")
     if piece.size != encoded_size(tensor, piece.form, piece.stop - piece.start, codec):
         raise _malformed("a piece has the wrong size")

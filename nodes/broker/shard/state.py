@@ -6,7 +6,7 @@ from functools import partial
 
 from ....protocol.frames import Frame, encode
 from ....protocol.layout import Layout
-from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form
+from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected
 from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
 from ....runtime.options import resolve
@@ -57,9 +57,9 @@ class ServedState:
 
     def merge(self, commit: Commit, sources: list[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
-        plan = self.span.plan_merge(commit.version, sources, len(commit.deltas), commit.replace)
+        plan = self.span.plan_merge(commit, sources, self._record.round_size)
         patch = Outgoing(plan.size)
-        plain = commit.replace or self.settings.codec.lossless
+        plain = commit.replace or not commit.deltas or self.settings.codec.lossless
         dense = all(source.piece.form is not Form.ROWS for source in sources)
         # A patch of every chunk's values is a lossless copy already.
         self._keep_whole(patch if plain and dense and patch.size == self.span.nbytes else None)
@@ -94,6 +94,10 @@ class ServedState:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
             self._read(self.span.plan_whole(version), outbox, fetch)
 
+    def inspect(self, report: Callable[[Inspected], None]) -> None:
+        answer = partial(Inspected, self._state, self._record.version)
+        self.lane.add(None, self.span.holds_back, self.span.elements, lambda held: report(answer(held)))
+
     def drop_cache(self) -> None:
         """Free a lossless copy that nobody is reading."""
         if self._whole and self._whole.uses == 1 and self._whole not in self._patches:
@@ -125,13 +129,16 @@ class ServedState:
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
     def _stream_start(self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool) -> _StreamStart:
-        version = self._record.version
-        begin = encode(Begin(fetch.request, self._state, fetch.sender, version, self._record.weight, whole))
+        record = self._record
+        begin = Begin(fetch.request, self._state, fetch.sender, record.version, record.weight, whole)
+        if receipt := record.receipts.get(fetch.sender):
+            begin.share = receipt.share
+            begin.count = receipt.count
         for answer in ready:
             answer.uses += 1
 
         def send() -> None:
-            outbox.add(Outgoing(0, [begin]), 0)
+            outbox.add(Outgoing(0, [encode(begin)]), 0)
             for answer in ready:
                 for part in range(len(answer.parts)):
                     outbox.add(answer, part)
