@@ -1,6 +1,6 @@
-"""Every later syncline must open fixtures/format-1, find the same bits in it, and continue it.
+"""Every later syncline must open each fixtures/format-N, find the same bits in it, and continue it.
 
-Never write that directory again. This file wrote it, and can write a later format's:
+Never write those directories again. This file wrote them, and can write a later format's:
 PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR
 """
 
@@ -23,7 +23,7 @@ import syncline
 from syncline.nodes.broker.archive import read_states, reshard
 from syncline.protocol.layout import Layout, TensorSpec
 
-FIXTURE = ROOT / "tests/fixtures/format-1"
+FIXTURES = ROOT / "tests/fixtures"
 
 
 def wave(shape, phase, dtype=np.float32):
@@ -42,8 +42,9 @@ async def serving(directory):
         yield client
 
 
-async def advance(client, phase):
-    """One version more of each state, by workers that are new, and so carry no remainder."""
+@asynccontextmanager
+async def advanced(client, phase):
+    """One version more of each state, by new workers, which carry no remainder. They close afterwards."""
     workers = [await client.open("rounds", model(0), rule="diloco", codec="q4") for _ in range(2)]
     deltas = [model(phase + number) | {"steps": np.array(1 + number)} for number in range(2)]
     await asyncio.gather(*(worker.push(deltas[n], weight=1 + n) for n, worker in enumerate(workers)))
@@ -52,15 +53,33 @@ async def advance(client, phase):
         await table.push({"table": syncline.Rows([0], np.full((1, 4), np.nan))})
     await table.push({"table": syncline.Rows([phase, 39, phase], wave((3, 4), phase, np.float64))})
     await client.publish("published", model(phase) | {"mask": wave(9, phase) > 0})
+    yield workers
     for state in (*workers, table):
         await state.close()
 
 
+async def end_by_sync(client, rule):
+    """A whole run of three workers, with a tensor that they leave unchanged."""
+    workers = [await client.open(rule, model(0), rule=rule, codec="q2", workers=3) for _ in range(3)]
+    arrays = [model(1 + n) | {"steps": model(0)["steps"]} for n in range(3)]
+    await asyncio.gather(*(worker.sync(arrays[n], weight=1 + n) for n, worker in enumerate(workers)))
+    for worker in workers:
+        await worker.close()
+
+
+def as_after_a_kill(live, copy):
+    return shutil.copytree(live, copy, ignore=shutil.ignore_patterns("lock"))
+
+
 def summary(directory):
+    return described(read_states([directory]))
+
+
+def described(snapshots):
     return {
         state: {"version": snapshot.version, "weight": snapshot.weight}
         | {name: describe(array) for name, array in snapshot.items()}
-        for state, snapshot in read_states([directory]).items()
+        for state, snapshot in snapshots.items()
     }
 
 
@@ -68,26 +87,47 @@ def describe(array):
     return f"{array.dtype.name}{list(array.shape)} {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
 
 
-@pytest.fixture
-def directory(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "store")  # opening one writes to it
+def copy_of(number, tmp_path):
+    return shutil.copytree(FIXTURES / f"format-{number}", tmp_path / "store")  # a broker writes to it
 
 
-def recorded(moment):
-    return json.loads(FIXTURE.with_suffix(".json").read_text())[moment]
+def recorded(number, moment):
+    return json.loads((FIXTURES / f"format-{number}.json").read_text())[moment]
 
 
-def test_format_1_is_read_bit_for_bit(directory):
-    assert summary(directory) == recorded("opened")
+async def continued(directory, copy):
+    async with serving(directory) as client, advanced(client, 5):
+        return summary(as_after_a_kill(directory, copy))
 
 
-@pytest.mark.parametrize("dealt_anew", [False, True])
-async def test_format_1_is_continued_with_its_momentum_and_remainder(directory, tmp_path, dealt_anew):
-    if dealt_anew:
-        reshard([directory], [directory := tmp_path / "new"])
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_format_is_read_bit_for_bit(number, tmp_path):
+    assert summary(copy_of(number, tmp_path)) == recorded(number, "opened")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
+    directory = copy_of(number, tmp_path)
+    assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
+    assert json.loads((directory / "store.json").read_text())["format"] == 2
+
+
+async def test_format_1_is_continued_alike_after_it_is_dealt_anew(tmp_path):
+    reshard([copy_of(1, tmp_path)], [tmp_path / "new"])
+    assert await continued(tmp_path / "new", tmp_path / "copy") == recorded(1, "continued")
+
+
+async def test_a_broker_makes_no_version_of_its_own_in_a_format_1_directory(tmp_path):
+    async with serving(directory := copy_of(1, tmp_path)) as client:
+        await client.stop()
+    assert summary(directory) == recorded(1, "opened")
+
+
+async def test_a_remainder_that_waits_in_the_journal_survives_being_dealt_anew(tmp_path):
+    reshard([directory := copy_of(2, tmp_path)], [tmp_path / "new"])
     async with serving(directory) as client:
-        await advance(client, 5)
-    assert summary(directory) == recorded("continued")
+        await client.stop()
+    assert summary(tmp_path / "new") == summary(directory) != recorded(2, "opened")
 
 
 def test_chunks_are_dealt_to_shards_as_format_1_deals_them():
@@ -99,19 +139,22 @@ def test_chunks_are_dealt_to_shards_as_format_1_deals_them():
     }
 
 
-async def write(target, live):
-    """Versions 1 and 2 are in the checkpoint, and 3 and 4 in the journal, as after a kill."""
+async def write(target, scratch):
+    """Two runs are in the checkpoint, and the rest in the journal. The last remainder still waits."""
+    live = scratch / "live"
     async with serving(live) as client:
-        await advance(client, 1)
-        await advance(client, 2)
+        for phase in (1, 2):
+            async with advanced(client, phase):
+                pass
     async with serving(live) as client:
-        await advance(client, 3)
-        await advance(client, 4)
-        shutil.copytree(live, target, ignore=shutil.ignore_patterns("lock"))
-    opened = summary(live)  # from the last checkpoint of the broker that made them, not from a replay
-    async with serving(live) as client:
-        await advance(client, 5)
-    text = json.dumps({"opened": opened, "continued": summary(live)}, indent=2)
+        for rule in ("median", "fedadam", "mean"):
+            await end_by_sync(client, rule)
+        async with advanced(client, 3) as workers:
+            await workers[0].close()
+            as_after_a_kill(live, target)
+            snapshots = await client.newer({})  # from the broker that made them, not from a replay
+    later = await continued(as_after_a_kill(target, scratch / "again"), scratch / "copy")
+    text = json.dumps({"opened": described(snapshots), "continued": later}, indent=2)
     target.with_suffix(".json").write_text(text + "\n")
 
 
