@@ -4,6 +4,7 @@ import os
 import secrets
 import subprocess
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ...protocol.errors import UsageError
@@ -142,7 +143,8 @@ def write_pieces(root: Path, pieces: list[FilePiece], durable: bool) -> None:
                 file.flush()
                 flush(file.fileno())
         if piece.last:
-            partial.chmod(piece.mode)
+            with suppress(PermissionError):  # on exFAT, files belong to whoever mounted it
+                partial.chmod(piece.mode)
             partial.replace(path)
             if durable:
                 for folder in path.parents[: len(name.parts) + 3]:  # and the folders made for it

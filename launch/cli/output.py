@@ -28,7 +28,8 @@ def replacing(path: Path, mode: int) -> Iterator[Path]:
         try:
             permissions = unfinished.stat().st_mode
             yield unfinished
-            unfinished.chmod(permissions)  # safetensors puts a private file of its own in its place
+            if unfinished.stat().st_mode != permissions:  # never on exFAT, where chmod can fail
+                unfinished.chmod(permissions)  # safetensors puts a private file of its own in its place
             with unfinished.open("rb+") as file:
                 flush(file.fileno())
             unfinished.replace(final)

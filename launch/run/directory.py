@@ -22,6 +22,7 @@ RUNS = Path(".syncline")
 FORMAT = 1
 STARTING_SECONDS = 10.0
 _LOCK = "run.lock"
+_POINTER = ".path"  # a file under RUNS that holds the path of a run
 _OWN_FILES = (_LOCK, ".gitignore", "failure")
 
 
@@ -127,8 +128,12 @@ class RunDirectory:
         with suppress(OSError):
             RUNS.mkdir(exist_ok=True)
             (RUNS / ".gitignore").write_text("*\n")
-            if self.path.resolve() not in (entry.resolve() for entry in RUNS.iterdir()):
-                new_directory().symlink_to(self.path)
+            if self.path.resolve() not in map(_listed_path, RUNS.iterdir()):
+                entry = new_directory()
+                try:
+                    entry.symlink_to(self.path)
+                except OSError:  # exFAT has no links
+                    entry.with_suffix(_POINTER).write_bytes(os.fsencode(self.path))
 
     def note_failure(self, reason: str) -> None:
         with suppress(StorageError):
@@ -170,8 +175,15 @@ def new_directory() -> Path:
     return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
+def _listed_path(entry: Path) -> Path:
+    if entry.suffix == _POINTER:
+        with suppress(OSError, ValueError):
+            return Path(os.fsdecode(entry.read_bytes())).resolve()
+    return entry.resolve()
+
+
 def newest_first() -> list[RunDirectory]:
-    runs = filter(RunDirectory.exists, (RunDirectory(path.resolve()) for path in RUNS.glob("*")))
+    runs = filter(RunDirectory.exists, (RunDirectory(_listed_path(entry)) for entry in RUNS.glob("*")))
     return sorted(runs, key=lambda run: (run.path / _LOCK).stat().st_mtime_ns, reverse=True)
 
 
