@@ -1,6 +1,7 @@
 """Hosts as people list them for Open MPI, Horovod and DeepSpeed."""
 
 import logging
+import os
 import re
 import socket
 import unicodedata
@@ -180,9 +181,9 @@ def _parse_setting(setting: str) -> tuple[str, object]:
         case name if _MAX_SLOTS.fullmatch(name):
             return "max_slots", value
         case "python":
-            return "python", value
+            return "python", _path(value)
         case "dir":
-            return "directory", value
+            return "directory", _path(value)
         case "address":
             return "address", check_address(value)
         case "shard" if value.lower() in _YES_OR_NO:
@@ -193,6 +194,14 @@ def _parse_setting(setting: str) -> tuple[str, object]:
         f"cannot read {setting!r}. A line has one host, then any of "
         "slots=N, python=PATH, dir=PATH, address=ADDRESS and shard=no."
     )
+
+
+def _path(text: str) -> str:
+    try:
+        os.fsencode(text)
+    except UnicodeError:
+        raise UsageError(f"this machine's locale cannot spell {text!r}. Set PYTHONUTF8=1.") from None
+    return text
 
 
 def _slots(text: str) -> int:

@@ -71,9 +71,9 @@ class Keys:
         try:
             keys = msgspec.json.decode(text, type=cls)
             public_key(keys.broker_secret), public_key(keys.worker_secret)
-        except (ValueError, msgspec.MsgspecError, zmq.ZMQError):
+        except (ValueError, msgspec.MsgspecError, zmq.ZMQError) as error:
             raise UsageError(
-                f"{source} is not a syncline key file. "
+                f"{source} is not a syncline key file: {error}. Copy it again, unchanged. "
                 "`syncline broker --key FILE` makes one if FILE is missing."
             ) from None
         return keys

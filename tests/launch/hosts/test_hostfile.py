@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cli_processes import cli, complaint
 from support.needs import need_program
 
 from syncline.launch.hosts.hostfile import HostEntry, parse_hosts, read_hostfile
@@ -146,3 +147,9 @@ def test_a_hostfile_is_read_in_any_unicode_and_whatever_its_comments_are_in(tmp_
 def test_files_that_were_joined_may_each_have_a_byte_order_mark(tmp_path):
     (tmp_path / "hosts").write_bytes("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig"))
     assert read_hostfile(tmp_path / "hosts") == [HostEntry("a"), HostEntry("b")]
+
+
+def test_a_path_that_the_locale_cannot_spell_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "hosts").write_bytes("localhost dir=/café".encode())
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    assert "PYTHONUTF8=1" in complaint(cli("check", "--hostfile", tmp_path / "hosts", env=ascii_only), 2)
