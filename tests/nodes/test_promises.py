@@ -370,6 +370,31 @@ def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(shard
         sharded.wait(a.push(), 7)
 
 
+def test_a_stop_waits_under_a_minute_for_a_shard_that_is_down_and_says_that_it_was(sharded):
+    a, operator = Member(sharded, "a"), Worker(sharded, "operator")
+    sharded.brokers[1].kill()
+    a.push()
+    stopped = operator.start(operator.core.stop())
+    assert 55 <= seconds_until(sharded, stopped) < 60
+    assert isinstance(stopped.error, UnreachableError)
+    assert "stopped while shard 1 at" in str(stopped.error)
+
+
+def test_a_shard_that_comes_back_during_a_stop_takes_the_last_push(sharded):
+    a, operator = Member(sharded, "a"), Worker(sharded, "operator")
+    sharded.brokers[1].kill()
+    push = a.push()
+    stopped = operator.start(operator.core.stop())
+    sharded.clock.run(40)
+    sharded.start_broker(1)
+    assert sharded.wait(push) == 1
+    sharded.clock.run(30)
+    assert not stopped.done
+    a.do(a.core.close_state(a.state))
+    sharded.wait(stopped)
+    assert not any(broker.alive for broker in sharded.brokers.values())
+
+
 # Outages
 
 

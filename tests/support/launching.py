@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from support.cli_processes import SYNCLINE, cli, succeeded
+
 # Every step adds the same pattern, so a version is right if it is the pattern times its samples.
 # It trains until the run has the samples of its first argument, or until a file named enough appears.
 COUNT = """
@@ -30,6 +32,26 @@ with syncline.join(model, every=1, rule="sum", codec="raw") as run:
         time.sleep(0.03)
 assert np.array_equal(model["w"], run.samples * pattern)
 print(f"rank {syncline.rank()} ends at {run.samples}")
+"""
+
+# On SIGTERM it leaves its loop, closes its run and saves. An argument makes rank 0 slow about that.
+SAVER = """
+import signal, sys, time
+import numpy as np
+import syncline
+
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+model, steps = {"w": np.zeros(200_000, np.float32)}, 0
+with syncline.join(model, every="1h", rule="sum", codec="raw") as run:
+    print("training")
+    while not asked:
+        model["w"] += 1
+        steps += 1
+        run.step()
+        time.sleep(0.02)
+    time.sleep(float(sys.argv[1]) if sys.argv[1:] and syncline.rank() == 0 else 0)
+print(f"saved {model['w'].min():.0f} after {steps} steps")
 """
 
 SHARDED = 200_000  # a size for COUNT that gives three shards a share each
@@ -63,6 +85,13 @@ def counted(export):
     w = load_file(export)["w"]
     assert np.array_equal(w, w[0] * (np.arange(len(w)) % 7 + 1))
     return int(w[0])
+
+
+def assert_saved_every_step(output, workers):
+    """Of SAVER."""
+    saved = re.findall(r"saved (\d+) after (\d+) steps", output)
+    assert [int(value) for value, _ in saved] == [sum(int(steps) for _, steps in saved)] * workers, output
+    assert "Traceback" not in output
 
 
 class Launch:
@@ -105,3 +134,27 @@ def launched(argv, **options):
                 yield Launch(process, Path(log.name))
             finally:
                 process.kill()
+
+
+def running(*arguments):
+    return launched([*SYNCLINE, "run", *arguments])
+
+
+def descendants(pid):
+    """{pid: command line}"""
+    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,args="], text=True)
+    rows, found = [line.split(None, 2) for line in listing.splitlines()], {pid: ""}
+    while new := {int(p): args for p, parent, args in rows if int(parent) in found and int(p) not in found}:
+        found |= new
+    return found
+
+
+def brokers_of(run):
+    return [
+        pid for pid, command in descendants(run.process.pid).items() if "syncline.launch broker" in command
+    ]
+
+
+def exported(*arguments):
+    succeeded(cli("export", "model", "-o", "model.safetensors", *arguments))
+    return counted("model.safetensors")

@@ -45,6 +45,21 @@ async def test_stop_ends_a_leader_and_its_shard_which_share_a_private_key(tmp_pa
             assert process.returncode == 0
 
 
+async def test_stop_fails_if_a_shard_was_down():
+    with (
+        broker_process("--shards", 2) as (leader, address),
+        broker_process("--leader", address) as (shard, _),
+    ):
+        async with syncline.connect(address) as client:
+            await client.publish("spread", {"w": np.ones(500_000)})
+            shard.kill()
+            while all(each.up for each in (await client.status()).shards):
+                await asyncio.sleep(0.05)
+        result = cli("--log-level=warning", "stop", "--broker", address)
+        assert re.search("stopped while shard 1 at .* was down", complaint(result, 1))
+        assert leader.wait(30) == 0
+
+
 async def test_stop_lets_a_worker_flush_its_last_steps(tmp_path):
     joined, loop = asyncio.Event(), asyncio.get_running_loop()
 

@@ -1,5 +1,8 @@
 import asyncio
 import os
+import signal
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -85,6 +88,22 @@ def test_a_write_that_fails_leaves_the_earlier_file_and_no_litter(tmp_path, stor
         assert process.communicate(timeout=60)[1].startswith(f"syncline: Cannot write {file}")
     assert (process.returncode, file.read_text()) == (1, "earlier")
     assert sorted(os.listdir(tmp_path)) == ["file", "store"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_in_mid_write_leaves_the_earlier_file_and_no_litter(tmp_path, store, number):
+    (tmp_path / "file").write_text("earlier")
+    program = (
+        "import os, signal; from syncline.launch.cli import main\n"
+        f"signal.signal({number}, signal.SIG_DFL)\n"
+        f"os.fdatasync = lambda fd: os.fstat(fd).st_mode & 0o044 and os.kill(os.getpid(), {number})\n"
+        "os.umask(0o022); main()"
+    )
+    argv = [sys.executable, "-P", "-c", program, "export", "odd", "-o", "file", "--dir", store]
+    result = subprocess.run(argv, capture_output=True, text=True, cwd=tmp_path, timeout=60)
+    assert sorted(os.listdir(tmp_path)) == ["file", "store"]
+    assert complaint(result, -number) == f"syncline: Ended by {number.name}."
+    assert (tmp_path / "file").read_text() == "earlier"
 
 
 def test_a_wrong_name_or_path_is_explained(tmp_path, store):

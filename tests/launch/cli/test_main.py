@@ -1,11 +1,15 @@
+import os
 import signal
 import socket
 import subprocess
 import sys
 from importlib.metadata import version
 
+import numpy as np
 import pytest
-from support.cli_processes import cli, complaint, started, succeeded
+from support.cli_processes import broker_process, cli, complaint, started, succeeded
+
+import syncline
 
 
 def test_the_version_is_the_installed_one():
@@ -47,3 +51,37 @@ def test_ctrl_c_exits_130_without_a_traceback():
             process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=30) == ("", "")
     assert process.returncode == 130
+
+
+async def test_every_command_meets_a_full_stdout_with_one_line_and_a_closed_one_with_none(tmp_path):
+    (tmp_path / "hello.py").write_text("print('hello')")
+    succeeded(cli("run", "hello.py", cwd=tmp_path))
+    with broker_process("--key", tmp_path / "key") as (_, address):
+        async with syncline.connect(address, key=tmp_path / "key") as client:
+            await client.publish("model", {"w": np.ones(3)})
+        named = ["--broker", address, "--key", "key"]
+
+        def run(stdout, *arguments):
+            with started("--log-level=error", *arguments, stdout=stdout, cwd=tmp_path) as process:
+                return process.communicate(timeout=60)[1], process.returncode
+
+        reader, unread = os.pipe()
+        os.close(reader)
+        assert run(unread, "logs") == run(unread, "status", "--json", *named) == ("", 1)
+        os.close(unread)
+        with open("/dev/full", "w") as full:
+            for arguments in [
+                ["--help"],
+                ["--version"],
+                ["logs"],
+                ["check"],
+                ["demo"],
+                ["broker", "--bind", "127.0.0.1:0"],
+                ["status", *named],
+                ["status", "--json", "--watch", *named],
+                ["invite", *named],
+                ["export", "model", "-o", "model", *named],
+                ["stop", *named],
+            ]:
+                said = "syncline: Cannot write to stdout: No space left on device.\n"
+                assert run(full, *arguments) == (said, 1), arguments

@@ -18,10 +18,13 @@ from support.launching import (
     COUNT,
     SHARDED,
     STUBBORN,
-    counted,
+    brokers_of,
+    descendants,
     eventually,
+    exported,
     is_alive,
     launched,
+    running,
 )
 
 import syncline
@@ -32,30 +35,6 @@ def scripts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "count.py").write_text(COUNT)
     (tmp_path / "stubborn.py").write_text(STUBBORN)
-
-
-def running(*arguments):
-    return launched([*SYNCLINE, "run", *arguments])
-
-
-def descendants(pid):
-    """{pid: command line}"""
-    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,args="], text=True)
-    rows, found = [line.split(None, 2) for line in listing.splitlines()], {pid: ""}
-    while new := {int(p): args for p, parent, args in rows if int(parent) in found and int(p) not in found}:
-        found |= new
-    return found
-
-
-def brokers_of(run):
-    return [
-        pid for pid, command in descendants(run.process.pid).items() if "syncline.launch broker" in command
-    ]
-
-
-def exported(*arguments):
-    succeeded(cli("export", "model", "-o", "model.safetensors", *arguments))
-    return counted("model.safetensors")
 
 
 def test_workers_get_their_ranks_arguments_and_share_of_the_cores_and_no_foreign_variable(

@@ -108,3 +108,67 @@ def test_a_broker_that_fails_its_last_checkpoint_fails_the_run():
     run.dismiss_brokers()
     assert not run.died(broker, Death(1, "the disk is full"), now=2)
     assert run.ending(now=2) == Ending(1, "While stopping, broker exited with code 1 (the disk is full).")
+
+
+def sharded():
+    leader, shard, worker = (
+        Process("broker", False, 2),
+        Process("shard 1", False, 2),
+        Process("rank 0", True, 2),
+    )
+    run = Supervision([leader, shard, worker])
+    run.listening(leader)
+    run.listening(shard)
+    return run, leader, shard, worker
+
+
+def test_a_stop_waits_under_a_minute_for_a_shard_that_is_lost_or_hangs_and_then_fails():
+    for is_lost in (True, False):
+        run, _, shard, _ = sharded()
+        if is_lost:
+            run.lost(shard, now=0)
+        run.stopping(now=100, absent=["shard 1 at there"])
+        assert run.ending(now=149) is None
+        assert run.ending(now=150).code == 1
+        assert "Stopped while shard 1" in run.ending(now=150).reason
+
+
+def test_a_shard_that_comes_back_during_a_stop_is_restarted_and_the_stop_is_clean():
+    run, _, shard, worker = sharded()
+    run.stopping(now=0, absent=["shard 1 at there"])
+    assert run.died(shard, KILLED, now=1)
+    run.started(shard, now=1)
+    run.listening(shard)
+    run.died(worker, DONE, now=3)
+    assert run.ending(now=3) == Ending(0, "Stopped.")
+
+
+def test_the_leaders_last_word_that_a_shard_was_down_fails_the_run():
+    run, leader, _, worker = sharded()
+    run.died(worker, DONE, now=0)
+    run.stop_done(leader, now=1, absent=["shard 1 at there"])
+    assert run.ending(now=1).code == 1
+
+
+def test_a_leader_that_is_restarted_has_forgotten_the_stop():
+    run, leader, _, _ = sharded()
+    run.stopping(now=0)
+    assert run.died(leader, KILLED, now=1)
+    assert run.ending(now=100) is None
+
+
+def test_while_the_workers_end_only_brokers_are_restarted():
+    run, broker, a, _ = supervise()
+    run.dismiss_workers()
+    assert not run.died(a, KILLED, now=1)
+    assert run.died(broker, DONE, now=1)
+    assert (run.wants(a), run.wants(broker)) == (False, True)
+
+
+def test_a_host_that_cannot_start_a_worker_spends_no_restart_and_holds_up_nobody():
+    run, _, a, b = supervise()
+    for now in range(0, 1000, 10):
+        run.blocked(a, now)
+    assert (a.restarts, run.ending(now=1000)) == (0, None)
+    run.died(b, DONE, now=1000)
+    assert run.ending(now=1000) == Ending(0, "Finished without rank 0.")
