@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from .claim import Claim
 from .layout import Count, TensorSpec
 from .status import Status
 
@@ -34,6 +35,7 @@ class Hello(Tagged):
     host: Label = ""
     pid: Count = 0
     run: Label = ""
+    claim: Claim | None = None  # a launcher's
     # A shard's identity, and how far its log goes:
     store: Label = ""
     cluster: Count = 0
@@ -51,6 +53,7 @@ class Welcome(Tagged):
     shards: list[str | None] = []  # "" is the leader itself; None has not been seen yet
     announce: str = ""
     stopping: bool = False
+    claim: Claim | None = None  # the Hello's, as granted
 
 
 class Ping(Tagged):

@@ -8,7 +8,7 @@ from ...runtime.cores import usable_cores, visible_cores
 from ...runtime.ranks import OUTER_LAUNCHERS, launchers_in
 from .messages import Start
 
-_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 def environment_for(order: Start) -> dict[bytes, bytes]:
@@ -23,7 +23,7 @@ def environment_for(order: Start) -> dict[bytes, bytes]:
         variables.setdefault("OMP_NUM_THREADS", str(threads))
     if "SYNCLINE_LOCAL_RANK" in ordered and _slurm_binds_gpus(variables):
         index = int(ordered["SYNCLINE_LOCAL_RANK"]) % order.neighbours
-        for name in variables.keys() & _GPU_LISTS:
+        for name in variables.keys() & GPU_LISTS:
             variables[name] = ",".join(_share(variables[name].split(","), index, order.neighbours))
     variables |= ordered
     variables.pop("SYNCLINE_KEY", None)  # an invite has all that is needed

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...protocol.claim import Claim
 from ...runtime.events import ProcessEvent
 
 # Starts every line from an agent, which tells it from whatever a login script prints.
@@ -89,6 +90,13 @@ class ListRanks(AgentOrder):
     invite: str
 
 
+class HoldClaim(AgentOrder):
+    """Answers the `Claim` as a running broker granted it. It stands until the agent ends."""
+
+    invite: str
+    claim: Claim
+
+
 class Put(AgentOrder):
     directory: bytes
     pieces: list[FilePiece]
@@ -148,7 +156,7 @@ class Death(Struct, frozen=True):
 
 
 AnyOrder = (
-    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks
+    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks | HoldClaim
     | Put | Get | Exists | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
 )  # fmt: skip
 
@@ -165,6 +173,7 @@ class AgentHello(Struct, tag="Hello"):
     scratch: str = ""  # a private directory that lives as long as the agent
     ssh_client: str = ""  # the two ends of the ssh connection, as the host sees them
     ssh_server: str = ""
+    machine: str = ""  # an id
 
 
 class Answer(Struct, tag=True):

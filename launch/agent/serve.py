@@ -24,6 +24,7 @@ from ...protocol.errors import Error, StorageError, UsageError
 from ...protocol.status import Status
 from . import messages
 from .children import GRACE_SECONDS, Child
+from .claim import ClaimHolder, machine_id
 from .environment import environment_for
 from .notices import NoticeRelay
 from .probe import ProbeServer, try_probes
@@ -53,6 +54,7 @@ class Agent:
         self._followers: set[threading.Thread] = set()
         self._probe_servers: list[ProbeServer] = []
         self._downloads: dict[bytes, Iterator[list[messages.FilePiece]]] = {}
+        self._claim = ClaimHolder()
         self._notices = NoticeRelay(self._notify)
         # A signal, or None for the end of stdin. This queue is safe in a signal handler.
         self._ending: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -71,7 +73,9 @@ class Agent:
         hostname = socket.gethostname()
         scratch = str(self._scratch)
         self._report(
-            messages.AgentHello(version("syncline"), sys.executable, hostname, scratch, client, server)
+            messages.AgentHello(
+                version("syncline"), sys.executable, hostname, scratch, client, server, machine_id()
+            )
         )
         threading.Thread(target=self._read_orders, daemon=True).start()
         while not (self._scratch / _REPLACED).exists():
@@ -91,6 +95,7 @@ class Agent:
         deadline = time.monotonic() + GRACE_SECONDS
         _end(workers, deadline)  # first, since they may need a broker to close
         _end(brokers, max(deadline, time.monotonic() + 2))
+        self._claim.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         deadline = time.monotonic() + 2
         for follower in followers:  # for the last lines, if anyone still reads them
@@ -140,6 +145,8 @@ class Agent:
                 return try_probes(probes)
             case messages.ListRanks(invite):
                 return ranks_in(asyncio.run(status_at(invite, LIST_RANKS_SECONDS)))
+            case messages.HoldClaim(invite, claim):
+                return self._claim.hold(invite, claim)
             case messages.Put(directory, pieces, durable):
                 write_pieces(_path(directory), pieces, durable)
             case messages.Get(directory):

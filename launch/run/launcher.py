@@ -19,6 +19,7 @@ from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
 from .directory import RunDirectory, StorePath, new_directory
 from .orders import StartOrders, broker_name
+from .places import Places
 from .stores import path_of, prepare_stores
 from .supervision import Ending, Process
 from .supervisor import Assignment, Supervisor
@@ -98,18 +99,22 @@ class Launcher:
         plan = self._plan
         survey = self._survey
         await self._check_hosts()
+        self._places = places = Places(plan, survey)
+        await places.claim_through(survey.remotes[0])
         self._open_record()
         keys = None if plan.invite else Keys.load(self.run.key, create=True)
-        orders = StartOrders(plan, survey, None if plan.is_private else keys)
+        orders = StartOrders(plan, survey, None if plan.is_private else keys, places.run_id)
         stores = await self._open_stores()
         assignments = [*self._brokers(orders, stores), *self._workers(orders)]
         self._supervisor = supervisor = Supervisor(assignments, self.transcript, self.on_event)
         for remote in survey.remotes:
-            supervisor.keep_connected(remote, partial(survey.prepare, remote))
+            supervisor.keep_connected(remote, partial(self._reconnect, remote))
 
         if await supervisor.start_brokers():
             self._publish(stores, orders.invite(None))
             supervisor.start_workers()
+            if not plan.invite:
+                supervisor.spawn(places.hold_here(orders.invite(None)))
             if self.on_start:
                 await self.on_start()
         ending = await supervisor.ending()
@@ -117,6 +122,10 @@ class Launcher:
             await supervisor.finish_brokers(orders.invite(None))
             return await supervisor.ending()  # a last checkpoint may have failed
         return ending
+
+    async def _reconnect(self, remote: Remote) -> None:
+        await self._survey.prepare(remote)
+        await self._places.claim_through(remote)
 
     async def _check_hosts(self) -> None:
         if self._record.shards and (self._plan.invite or not self._plan.durable):
@@ -165,16 +174,11 @@ class Launcher:
 
     def _workers(self, orders: StartOrders) -> list[Assignment]:
         workers = []
-        places = [(each, local) for each in self._survey.remotes for local in range(each.host.slots or 0)]
-        for rank, (remote, local_rank) in enumerate(places, self._first_rank):
+        for rank, (remote, local_rank) in enumerate(self._places, self._places.first_rank):
             process = Process(self._label(worker_name(rank), remote), True, self._plan.restarts)
-            order = partial(orders.for_worker, remote, rank, local_rank, self._first_rank + len(places))
+            order = partial(orders.for_worker, remote, rank, local_rank, self._places.world_size)
             workers.append(Assignment(process, remote, order, rank))
         return workers
-
-    @property
-    def _first_rank(self) -> int:
-        return max(self._survey.taken_ranks, default=-1) + 1
 
     def _label(self, name: str, remote: Remote) -> str:
         return name if self._plan.is_private else f"{name} on {remote.name}"
@@ -191,7 +195,7 @@ class Launcher:
             hosts = ", ".join(shard.remote.name for shard in survey.shards)
             shards = f", with shards on {hosts}" if len(survey.shards) > 1 else f" on {hosts}"
             self._say(f"The broker is at {survey.routes[None]}{shards}.")
-        first = self._first_rank
+        first = self._places.first_rank
         for remote in survey.remotes:
             if (count := remote.host.slots) and (first or not plan.is_private):
                 ranks = f"ranks {first} to {first + count - 1}" if count > 1 else f"rank {first}"

@@ -1,7 +1,6 @@
 """The command line and the variables of each broker and worker of a run."""
 
 import os
-import secrets
 from pathlib import Path
 
 from ...runtime.events import LOG_VARIABLE
@@ -20,13 +19,12 @@ def broker_name(index: int) -> str:
 class StartOrders:
     """Made anew for each start, since a host that comes back has a new agent, which lacks the secrets."""
 
-    def __init__(self, plan: Plan, survey: Survey, keys: Keys | None) -> None:
+    def __init__(self, plan: Plan, survey: Survey, keys: Keys | None, run_id: str) -> None:
         """There are no keys if the broker is private to this machine, or runs already."""
         self._plan = plan
         self._survey = survey
         self._keys = keys
-        # A new id tells the broker to count its workers afresh, which latecomers must not do.
-        self._run_id = "" if survey.taken_ranks else secrets.token_hex(8)
+        self._run_id = run_id
 
     def invite(self, remote: Remote | None) -> str:
         """For a host, or given None for this machine."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from ...protocol.claim import Claim
 from ...protocol.errors import Error, UnreachableError, UsageError
 from ...protocol.messages import PROTOCOL, Hello
 from ...runtime.events import BrokerMissed, tell_launcher
@@ -64,7 +65,9 @@ os.register_at_fork(after_in_child=_shared.reset)
 class ClientThread:
     """One client's way onto the shared thread. Its core is touched only there, through calls."""
 
-    def __init__(self, address: Place | None, key: Place | None, timeout: float | None) -> None:
+    def __init__(
+        self, address: Place | None, key: Place | None, timeout: float | None, claim: Claim | None = None
+    ) -> None:
         require_text(address=address, key=key)
         check_tuning_switch()
         address = address or os.environ.get("SYNCLINE_BROKER", "").strip()
@@ -77,6 +80,7 @@ class ClientThread:
         machine = socket.gethostname()[:100]
         run = os.environ.get("SYNCLINE_RUN", "")[:100]
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
+        self._hello.claim = claim
         self._stopwatch = Stopwatch(time.monotonic, "compute")
         self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None

@@ -19,6 +19,7 @@ from ..ledger import StateRecord
 from ..peer import Peer
 from .announcer import Announcer
 from .catalog import Catalog
+from .claims import Claims
 from .log import Follower, Log
 from .roster import Sender
 from .shutdown import Duty, Shutdown
@@ -58,6 +59,7 @@ class Leader:
         self._status = status
         self.clients: dict[int, Caller] = {}
         self._parked: dict[str, list[tuple[Caller, m.Open]]] = {}  # opens of states that do not exist yet
+        self._claims = Claims()
         self._announcer = Announcer(host, log, announce, self._announced)
         self.shutdown = Shutdown(host, log, stopped)
         self._catalog = Catalog(host, log, limits, self._lead)
@@ -84,15 +86,24 @@ class Leader:
             stopping=self.shutdown.begun,
         )
         for peer in peers:
-            self._reply(peer, welcome)
+            self._reply(peer, structs.replace(welcome, claim=self._claims.by_client.get(peer.hello.client)))
 
     def add_client(self, peer: Peer) -> None:
-        enforce(self._limits, "workers", "The number of connected workers", len(self.clients) + 1)
+        launchers = len(self._claims.by_client)  # they take no worker's place
+        if peer.hello.claim:
+            enforce(self._limits, "workers", "The number of connected launchers", launchers + 1)
+            senders = (sender for client in self.clients.values() for sender in client.senders.values())
+            ranks = (sender.peer.hello.rank for sender in senders if sender.role == "worker")
+            self._claims.grant(peer.hello.client, peer.hello.claim, ranks)
+        else:
+            workers = len(self.clients) - launchers
+            enforce(self._limits, "workers", "The number of connected workers", workers + 1)
         self.clients[peer.hello.client] = Caller(peer)
         self._welcome(peer)
 
     def remove_client(self, peer: Peer, returning: bool) -> None:
         client = self.clients.pop(peer.hello.client)
+        self._claims.by_client.pop(peer.hello.client, None)
         for sender in list(client.senders.values()):
             if sender.role == "worker" and not sender.finished and not returning:
                 logger.warning("Lost %r from state %r.", peer.hello.name, sender.state.record.name)
