@@ -50,8 +50,11 @@ class Tunnel:
 
     async def _log_in(self) -> None:
         route = await find_route(self._host.name, self._config)
-        # The path of a socket is short, and TMPDIR may not be.
-        with tempfile.TemporaryDirectory(prefix="syncline-", dir="/tmp") as directory:
+        try:  # TMPDIR may be too long for the path of a socket
+            own = tempfile.TemporaryDirectory(prefix="syncline-", dir="/tmp")
+        except OSError as error:
+            raise UnreachableError(f"a tunnel needs a folder in /tmp: {error.strerror}.") from None
+        with own as directory:
             await log_in(route, lambda master: self._connect(route, master, f"{directory}/ssh"))
 
     async def _connect(self, route: Route, master: str | None, own_socket: str) -> None:
