@@ -25,6 +25,13 @@ class Tagged(Struct, tag=True, omit_defaults=True):
 # Links
 
 
+class Room(Struct):
+    """The memory that a shard can give to states, those that it has included."""
+
+    bytes: Count
+    limit: Label  # what sets it, in words
+
+
 class Hello(Tagged):
     protocol: int
     link: Literal["control", "data", "shard"] = "control"
@@ -36,6 +43,7 @@ class Hello(Tagged):
     pid: Count = 0
     run: Label = ""
     claim: Claim | None = None  # a launcher's
+    operator: bool = False  # it will only ask for the status or a stop
     # A shard's identity, and how far its log goes:
     store: Label = ""
     cluster: Count = 0
@@ -43,6 +51,7 @@ class Hello(Tagged):
     epoch: Count = 0
     address: Label = ""
     durable: bool = False
+    room: Room | None = None
 
 
 class Welcome(Tagged):
@@ -106,6 +115,14 @@ class Open(Request):
     options: Options = Options()
     definition: Definition | None = None
     wait: bool = True
+
+
+class Vet(Request):
+    """Asks whether an Open would be refused, before the work of a large state's digest."""
+
+    name: str
+    options: Options
+    definition: Definition
 
 
 class Resume(Tagged):
@@ -176,6 +193,7 @@ class Report(Tagged):
     bytes_sent: Count
     bytes_received: Count
     index: Count = 0  # from a shard: the log is safe with it up to here
+    room: Room | None = None  # from a shard
 
 
 class Announce(Tagged):
@@ -295,6 +313,12 @@ class Create(Tagged):
     definition: Definition
 
 
+class Discard(Tagged):
+    """Removes a state whose creator left before its first version."""
+
+    state: Count
+
+
 class Join(Tagged):
     state: Count
     sender: Count
@@ -336,7 +360,7 @@ class Drop(Tagged):
     receipt: Receipt
 
 
-Entry = Found | Enrol | Create | Join | Leave | Commit | Remainder | Drop
+Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop
 
 
 class Logged(Tagged):
@@ -381,7 +405,7 @@ class Inspected(Tagged):
 
 Message = (
     Hello | Welcome | Ping | Bye
-    | Open | Resume | Close | Finish | Look | AskStatus | Stop
+    | Vet | Open | Resume | Close | Finish | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Report | Announce
     | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
     | Logged | Order | Staged | Inspected

@@ -15,7 +15,8 @@ class WorkerStatus(Struct):
     bytes_sent: int
     bytes_received: int
     last_heard: float  # seconds ago
-    timers: dict[str, float]  # seconds per phase
+    timers: dict[str, float]  # seconds per phase; empty until the worker has reported on this connection
+    namesake: int = 0  # tells apart a state's workers of one name, and stays while the worker does
 
 
 class StateStatus(Struct):

@@ -9,22 +9,25 @@ PHASES = ("compute", "encode", "send", "wait", "merge", "apply")
 
 
 class Stopwatch:
-    """Exactly one phase runs at a time. Any thread may read `seconds` or call `timed`."""
+    """Exactly one phase runs at a time. Any thread may read `seconds` or call `timed`.
+
+    No phase's seconds ever fall, since they are exported as counters.
+    """
 
     def __init__(self, clock: Callable[[], float], resting: str) -> None:
         self._clock = clock
         self._phase = resting
-        self._since = clock()
+        self._since = clock()  # in the future while charged time is still to be made up
         self._seconds = dict.fromkeys(PHASES, 0.0)
 
     @property
     def seconds(self) -> dict[str, float]:
         seconds = dict(self._seconds)
-        seconds[self._phase] = max(0.0, seconds[self._phase] + self._clock() - self._since)
+        seconds[self._phase] += max(0.0, self._clock() - self._since)
         return seconds
 
     def switch(self, phase: str) -> None:
-        now = self._clock()
+        now = max(self._clock(), self._since)
         self._seconds[self._phase] += now - self._since
         self._phase = phase
         self._since = now
@@ -35,6 +38,7 @@ class Stopwatch:
         return work(), self._clock() - started
 
     def charge(self, phase: str, seconds: float) -> None:
-        """Move time from the current phase, for work that was timed elsewhere."""
+        """For work that was timed elsewhere. The current phase rests for as long, so the sum stays true."""
+        self.switch(self._phase)
         self._seconds[phase] += seconds
-        self._seconds[self._phase] -= seconds
+        self._since += seconds

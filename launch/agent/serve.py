@@ -207,16 +207,16 @@ class Agent:
 
 
 async def status_at(invite: str, timeout: float) -> Status:
-    from ...nodes.worker.client import connect
+    from ...nodes.worker.client import connect_as_operator
 
-    async with connect(invite, timeout=timeout) as client:
+    async with connect_as_operator(invite, timeout=timeout) as client:
         return await client.status()
 
 
 async def stop_at(invite: str, timeout: float) -> None:
-    from ...nodes.worker.client import connect
+    from ...nodes.worker.client import connect_as_operator
 
-    async with asyncio.timeout(timeout), connect(invite, timeout=timeout) as client:
+    async with asyncio.timeout(timeout), connect_as_operator(invite, timeout=timeout) as client:
         await client.stop()
 
 

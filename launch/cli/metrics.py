@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -48,18 +48,20 @@ WORKER = [
     ("worker_silence_seconds", "last_heard", "Time since the worker was last heard."),
     ("worker_phase_seconds_total", "timers", "The worker's time in each phase."),
 ]
+REPORTED = ("bytes_sent", "bytes_received")  # the leader knows them only once a peer has sent its timers
 
 
 def metrics_of(status: Status) -> Iterator[Metric]:
     workers: Labelled = []
     for state in status.states:
         # Workers choose their names, and Prometheus rejects a series that appears twice.
-        namesakes: Counter[str] = Counter()
+        taken = set()
         for worker in state.workers:
             labels = {"state": state.name, "worker": worker.name}
-            if namesakes[worker.name]:
-                labels["namesake"] = str(namesakes[worker.name])
-            namesakes[worker.name] += 1
+            number = next(n for n in count(worker.namesake) if (worker.name, n) not in taken)
+            taken.add((worker.name, number))
+            if number:
+                labels["namesake"] = str(number)
             workers.append((labels, worker))
     yield from _families(BROKER, [({}, status)])
     yield from _families(SHARD, [({"shard": str(shard.index)}, shard) for shard in status.shards])
@@ -72,6 +74,8 @@ def _families(table: list[tuple[str, str, str]], subjects: Labelled) -> Iterator
         name = f"syncline_{suffix}"
         family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning)
         for labels, subject in subjects:
+            if field in REPORTED and not subject.timers:
+                continue  # a zero between two true counts would read as a restart
             value = getattr(subject, field)
             if isinstance(value, dict):
                 for phase, seconds in value.items():

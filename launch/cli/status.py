@@ -29,7 +29,7 @@ def status(
     """Show each state, its workers, and whom its round is waiting for."""
     import asyncio
 
-    from ...nodes.worker.client import connect
+    from ...nodes.worker.client import connect_as_operator
     from ..run.directory import find_run
 
     if run := find_run(directory) if watch and named_broker(broker, directory) is None else None:
@@ -38,7 +38,7 @@ def status(
     address = locate(broker, directory)
 
     async def statuses() -> AsyncIterator["Status"]:
-        async with connect(address, key=key, timeout=timeout) as client:
+        async with connect_as_operator(address, key=key, timeout=timeout) as client:
             if not watch:
                 yield await client.status()
                 return

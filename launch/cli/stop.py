@@ -17,7 +17,7 @@ def stop(
     """Let the workers flush and leave, then checkpoint and end the broker."""
     import asyncio
 
-    from ...nodes.worker.client import connect
+    from ...nodes.worker.client import connect_as_operator
     from ..run.directory import RunDirectory, find_run, wait_until_ended
 
     if named_broker(broker, directory) is None:
@@ -26,7 +26,7 @@ def stop(
 
     async def ask() -> UnreachableError | None:
         """Returns what went wrong after the broker was asked."""
-        async with connect(address, key=key, timeout=timeout) as client:
+        async with connect_as_operator(address, key=key, timeout=timeout) as client:
             logging.getLogger("syncline").info("Asking the workers to flush and leave.")
             try:
                 await client.stop()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, ProtocolError, UsageError
 from ...protocol.frames import Frame, encode
-from ...protocol.messages import Found, Hello, Logged, Message, Ping, Report, Upload, Welcome
+from ...protocol.messages import Found, Hello, Logged, Message, Ping, Report, Room, Upload, Welcome
 from ...protocol.status import Status
 from ...runtime.host import Host
 from ...runtime.limits import Limits
@@ -38,6 +38,9 @@ class BrokerHost(Host, Protocol):
 
     def park(self, frame: Frame) -> Extent:
         """Write to a temporary file, from any thread. Raises StorageError rather than fill the disk."""
+
+    def room(self, held: int) -> Room | None:
+        """The memory that states can have, given that they hold so much now. None if it is unknown."""
 
     def stopped(self, error: Error | None) -> None:
         """The broker's work is over: it was asked to stop, or cannot go on."""
@@ -103,6 +106,7 @@ class BrokerCore:
             config.limits,
             lambda announcement: host.announce(encode(announcement)),
             self.status,
+            self.room,
             partial(host.stopped, None),
         )
         self.shard.start(host, self._disk, host.spill, config.limits, partial(self.leader.hear, 0))
@@ -151,6 +155,9 @@ class BrokerCore:
 
     def report(self) -> Report:
         return Report(self._host.stopwatch.seconds, self._traffic.sent, self._traffic.received)
+
+    def room(self) -> Room | None:
+        return self._host.room(self.shard.held_bytes)
 
     def receive(self, route: Hashable, frame: Frame) -> None:
         self._admission.receive(route, frame)

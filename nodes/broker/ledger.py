@@ -8,6 +8,7 @@ from ...protocol.messages import (
     Counted,
     Create,
     Definition,
+    Discard,
     Drop,
     Enrol,
     Found,
@@ -103,6 +104,8 @@ class Ledger(Struct):
                 for unborn in [key for key, state in self.states.items() if state.name == entry.name]:
                     del self.states[unborn]
                 self.states[entry.state] = StateRecord(entry.name, entry.definition)
+            case Discard():
+                del self.states[entry.state]
             case Enrol():
                 self.stores.append(entry.store)
             case Found():

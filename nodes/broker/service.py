@@ -5,9 +5,10 @@ import logging
 import math
 import os
 import secrets
+import socket
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -17,11 +18,13 @@ from typing import Self
 
 from ...protocol.errors import Error, UsageError
 from ...protocol.frames import Frame
-from ...protocol.messages import Logged
+from ...protocol.kernels import WORTH_LOADING
+from ...protocol.messages import Logged, Room
 from ...protocol.status import Status
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
-from ...runtime.net.addresses import is_local, is_wildcard, normal_address, split_address
+from ...runtime.memory import kernels_fit, room_for_states
+from ...runtime.net.addresses import is_local, is_wildcard, normal_address, split_address, tcp_address
 from ...runtime.net.keys import Keys, parse_target, require_text
 from ...runtime.net.listener import Listener, as_seen_from, resolved
 from ...runtime.net.tcp import check_tuning_switch
@@ -144,6 +147,13 @@ class Broker:
             service.raise_failure()
 
 
+def _place_of(bound: str, leader: str | None) -> str:
+    """Workers dial a further shard's. The leader's is only shown, and must name a machine."""
+    if leader:
+        return as_seen_from(leader, bound)
+    return tcp_address(socket.gethostname(), split_address(bound)[1]) if is_wildcard(bound) else bound
+
+
 class _ServiceStage(Enum):
     STARTING = auto()
     SERVING = auto()
@@ -198,7 +208,7 @@ class _Service(LoopHost):
             self.address = config.address
         elif is_wildcard(bound):
             self.address = f"tcp://0.0.0.0:{split_address(bound)[1]}"
-        place = config.address or (as_seen_from(config.leader, bound) if config.leader else self.address)
+        place = config.address or _place_of(bound, config.leader)
         config = replace(config, address=place, announce=self._listener.announce_address)
         self.core = BrokerCore(self, config, shard, tail, disk)
         self._cleanup.callback(self.core.close)
@@ -223,6 +233,22 @@ class _Service(LoopHost):
 
     def park(self, frame: Frame) -> Extent:
         return self._parking.park(frame)
+
+    def room(self, held: int) -> Room | None:
+        return room_for_states(held)
+
+    def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
+        """A state runs without them, so they get only the memory that is left once it counts."""
+        if elements >= WORTH_LOADING:
+            self.post(self._load_kernels_if_they_fit, elements, itemsizes)
+
+    def _load_kernels_if_they_fit(self, elements: int, itemsizes: Collection[int]) -> None:
+        if self._stage is not _ServiceStage.SERVING:
+            return
+        if kernels_fit(self.core.shard.held_bytes, self.core.shard.peak_bytes):
+            super().load_kernels(elements, itemsizes)
+        else:
+            logger.info("Using the slower numpy kernels, because memory is short.")
 
     def stopped(self, error: Error | None) -> None:
         if error:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, StorageError
 from ...protocol.frames import encode
-from ...protocol.messages import PROTOCOL, Hello, Message, Order, Report, Welcome
+from ...protocol.messages import PROTOCOL, Hello, Message, Order, Report, Room, Welcome
 from ...runtime.host import Host
 from ...runtime.net.channel import Traffic
 from ...runtime.net.link import Link
@@ -25,6 +25,8 @@ class UplinkOwner(Protocol):
     def leader_down(self) -> None: ...
 
     def report(self) -> Report: ...
+
+    def room(self) -> Room | None: ...
 
 
 class Uplink:
@@ -80,6 +82,7 @@ class Uplink:
     def _report_safe(self, index: int) -> None:
         report = self._owner.report()
         report.index = index
+        report.room = self._owner.room()
         self.send(report)
 
     def _hello(self) -> Hello:
@@ -96,6 +99,7 @@ class Uplink:
             epoch=ledger.epoch,
             address=self._own_address,
             durable=bool(self._disk),
+            room=self._owner.room(),
         )
 
     def link_up(self, link: Link) -> None:

@@ -31,6 +31,13 @@ def connect(
     return Client(ClientThread(address, key, timeout))
 
 
+def connect_as_operator(
+    address: Place, *, key: Place | None = None, timeout: float | None = None
+) -> "Client":
+    """A client for `status`, `statuses` and `stop` alone, which takes no worker's place under --max-workers."""
+    return Client(ClientThread(address, key, timeout, operator=True))
+
+
 class Client:
     """A connection to a broker. Made by `connect`."""
 

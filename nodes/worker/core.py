@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from ...protocol import messages as m
-from ...protocol.errors import Error, StateLostError, UsageError
+from ...protocol.errors import Error, LimitError, StateLostError, UsageError
 from ...protocol.layout import Array, Tensor, as_array, require_same, specs_of
 from ...protocol.status import Status
 from ...runtime.lane import Lane
@@ -25,6 +25,7 @@ logger = logging.getLogger("syncline")
 _EAGER_BYTES = 1 << 20  # a state this small is downloaded at once, even if only its rows may be needed
 _GOODBYE_SECONDS = 2.0
 _LAST_OUTAGE_SECONDS = 5.0  # a close does not wait out an outage
+_VETTED_ELEMENTS = 16 << 20  # reading this many takes longer than asking whether they would be refused
 
 
 @dataclass
@@ -57,7 +58,7 @@ class WorkerCore:
         arrays = None
         definition = None
         if model is not None:
-            arrays, definition = yield from self._describe(model, to_wire(defaults))
+            arrays, definition = yield from self._describe(name, model, wanted, to_wire(defaults))
         while True:
             state, opened = yield from self._open(name, "worker", wanted, definition)
             try:
@@ -84,12 +85,17 @@ class WorkerCore:
         state, _ = yield from self._open(name, "observer", m.Options(), None, wait)
         return state
 
-    def _describe(self, model: Model, defaults: m.Options) -> Steps[tuple[dict[str, Array], m.Definition]]:
+    def _describe(
+        self, name: str, model: Model, wanted: m.Options, defaults: m.Options
+    ) -> Steps[tuple[dict[str, Array], m.Definition]]:
         specs = specs_of(model.arrays, model.buffers)
         arrays = {spec.name: as_array(spec.name, model.arrays[spec.name]) for spec in specs}
         tensors = [Tensor(index, spec) for index, spec in enumerate(specs)]
         elements = sum(tensor.size for tensor in tensors)
         self.links.framed(m.Open(0, "", 0, "worker", definition=m.Definition(specs, defaults)))
+        if elements >= _VETTED_ELEMENTS and isinstance(name, str):
+            vet = m.Vet(next(self.links.ids), name, wanted, m.Definition(specs, defaults))
+            yield from self.links.request(vet, m.Done)
         digest = yield from self._calls.compute(self._lane, partial(fingerprint, tensors, arrays), elements)
         if isinstance(digest, Error):
             raise digest
@@ -129,13 +135,18 @@ class WorkerCore:
             return state
 
     def publish(self, name: str, values: Mapping[str, Any]) -> Steps[int]:
-        arrays, definition = yield from self._describe(Model(values), m.Options())
+        arrays, definition = yield from self._describe(name, Model(values), m.Options(), m.Options())
         while True:
             state = yield from self._keep(name, "publisher", definition)
             theirs = {tensor.name: tensor.spec for tensor in state.layout.tensors}
             require_same(name, theirs, {spec.name: spec for spec in definition.tensors})
             try:
                 return (yield from state.replace(arrays))
+            except LimitError:
+                if state.inflight.seen == m.NO_VERSION:  # it would keep the unborn state on the broker
+                    state.inflight.lose("Its first values were refused")
+                    self.abandon(state)
+                raise
             except StateLostError:
                 if state.inflight.seen != m.NO_VERSION:
                     raise

@@ -66,7 +66,12 @@ class ClientThread:
     """One client's way onto the shared thread. Its core is touched only there, through calls."""
 
     def __init__(
-        self, address: Place | None, key: Place | None, timeout: float | None, claim: Claim | None = None
+        self,
+        address: Place | None,
+        key: Place | None,
+        timeout: float | None,
+        claim: Claim | None = None,
+        operator: bool = False,
     ) -> None:
         require_text(address=address, key=key)
         check_tuning_switch()
@@ -81,6 +86,7 @@ class ClientThread:
         run = os.environ.get("SYNCLINE_RUN", "")[:100]
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
         self._hello.claim = claim
+        self._hello.operator = operator
         self._stopwatch = Stopwatch(time.monotonic, "compute")
         self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None

@@ -4,5 +4,8 @@ from typing import Any
 
 from . import plain
 
+# In elements. Loading numba costs a process about half a second and 100 MB, which smaller states never repay.
+WORTH_LOADING = 500_000
+
 # The form in use, by the item size of the arrays. `loader` changes it.
 forms: dict[int, Any] = {4: plain, 8: plain}

@@ -8,10 +8,7 @@ import threading
 from collections.abc import Iterable
 from types import SimpleNamespace
 
-from . import forms, plain
-
-# Loading numba costs each process about half a second and 100 MB. Smaller states never win that back.
-_WORTH_LOADING = 500_000
+from . import WORTH_LOADING, forms, plain
 
 _log = logging.getLogger("syncline")
 _loaders: dict[int, threading.Thread] = {}
@@ -24,7 +21,7 @@ _compiling = threading.RLock()
 
 def prepare(elements: int, itemsizes: Iterable[int] = (4,), wait: bool = False) -> None:
     """Load the kernels for floats of these sizes, if numba is installed and a state this large gains."""
-    if elements < _WORTH_LOADING:
+    if elements < WORTH_LOADING:
         return
     for itemsize in itemsizes:
         _start(itemsize)

@@ -8,7 +8,7 @@ import threading
 import pytest
 from support.needs import need, need_program, need_root
 
-from syncline.runtime import cores
+from syncline.runtime import cgroups, cores
 from syncline.runtime.pool import Pool
 
 
@@ -29,8 +29,8 @@ def write(root, files):
 @pytest.fixture
 def host_of_64_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cores, "_MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(cores, "_HIERARCHIES", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(cgroups, "_HIERARCHIES", tmp_path)
     return tmp_path
 
 

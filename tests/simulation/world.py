@@ -32,6 +32,7 @@ class World(ExitStack):
         self.clock = Clock(seed)
         self.network = Network(self.clock)
         self.brokers = {}
+        self.rooms = {}  # shard -> its memory, if that is limited
         self.callback(self.kill_brokers)
         # The simulated disk decides what is durable, so the real one need not wait.
         for module in (files, journal, store):
@@ -67,6 +68,7 @@ class Broker(Process):
     def __init__(self, world, index):
         super().__init__(f"shard{index}", world.clock, world.network, "wait")
         self.index, self.error, self._disk = index, None, None
+        self._rooms = world.rooms
         self._spill = journal.Spill()
         if world.directory:
             opened = store.Store(world.directory / self.name)
@@ -108,6 +110,9 @@ class Broker(Process):
     def park(self, frame):
         self.clock.fired["parked frame"] += 1
         return self._spill.append(frame)
+
+    def room(self, held):
+        return self._rooms.get(self.index)
 
     def stopped(self, error):
         """Its sockets linger for a moment, so what it has sent still arrives."""

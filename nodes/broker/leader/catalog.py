@@ -10,6 +10,7 @@ from ....protocol.layout import Layout, require_same
 from ....runtime import options
 from ....runtime.host import Host
 from ....runtime.limits import Limits, enforce
+from ..footprint import Footprint, require_room
 from ..shard.merge import Span
 from .log import Log
 from .state import LedState
@@ -18,35 +19,71 @@ from .state import LedState
 class Catalog:
     """Owns one `LedState` for each state in the leader's ledger.
 
-    A state is *unborn* until its first values are committed. If its creator leaves before then, the next
-    worker with an `init` replaces it.
+    A state is *unborn* until its first values are committed. If its creator leaves before then, it is
+    discarded. Every restart would fail on a state that does not fit, so none is logged that is known not to.
     """
 
-    def __init__(self, host: Host, log: Log, limits: Limits, lead: Callable[[int], LedState]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        log: Log,
+        limits: Limits,
+        room: Callable[[], m.Room | None],
+        lead: Callable[[int], LedState],
+    ) -> None:
+        self._room = room
         self._host = host
         self._log = log
         self._limits = limits
         self._lead = lead
         self.by_name: dict[str, LedState] = {}
         self.by_key: dict[int, LedState] = {}
+        self._footprints: dict[int, list[Footprint]] = {}  # by key, and then by shard
         for key in log.ledger.states:
             self._add(key)
 
     def _add(self, key: int) -> LedState:
         state = self._lead(key)
-        if unborn := self.by_name.get(state.record.name):
-            del self.by_key[unborn.key]
         self.by_name[state.record.name] = state
         self.by_key[key] = state
+        self._footprints[key] = self._footprints_of(state.layout, state.settings)
         return state
+
+    def _footprints_of(self, layout: Layout, settings: options.Settings) -> list[Footprint]:
+        return [Footprint.of(layout, shard, settings) for shard in range(self._log.ledger.shards)]
+
+    def discard_if_abandoned(self, state: LedState) -> None:
+        """A member that is not connected may still come back, as after the leader's restart."""
+        record = state.record
+        if record.version == m.NO_VERSION and not record.members and not state.roster.has_creator:
+            self._discard(state)
+
+    def _discard(self, state: LedState) -> None:
+        if self.by_key.pop(state.key, None):
+            del self.by_name[state.record.name]
+            del self._footprints[state.key]
+            self._log.append(m.Discard(state.key))
+
+    def vet(self, request: m.Vet) -> None:
+        """Raise what opening would, as things stand."""
+        state = self._find(request.name)
+        if state and state.record.version != m.NO_VERSION:
+            _require_expected(state, request)
+        elif state:  # another creator's options may be the ones that count
+            self._check_size(request.definition, new=False)
+        else:
+            self._settings_if_it_fits(request.name, request.definition, request.options)
+
+    def _find(self, name: str) -> LedState | None:
+        enforce(self._limits, "name_length", "The length of the state's name", len(name))
+        return self.by_name.get(name)
 
     def find_or_create(self, request: m.Open, repeated: bool) -> LedState | None:
         """None while the state is still to be made by somebody else, or a shard has never joined.
 
         `repeated` if this open was served."""
         name = request.name
-        enforce(self._limits, "name_length", "The length of the state's name", len(name))
-        state = self.by_name.get(name)
+        state = self._find(name)
         if state and (state.record.version != m.NO_VERSION or repeated):
             _require_expected(state, request)
             return state
@@ -60,17 +97,34 @@ class Catalog:
         return self._create(name, request.definition, request.options)
 
     def _create(self, name: str, definition: m.Definition, wanted: m.Options) -> LedState:
-        ledger = self._log.ledger
-        settings = options.resolve(definition.options, wanted)
-        self._check_size(definition, new=name not in self.by_name)
+        settings = self._settings_if_it_fits(name, definition, wanted)
         try:
-            # Once the state is in the log, every restart would fail the same way.
-            Span(0, Layout(definition.tensors, ledger.shards), 0, settings, self._host)
+            # For a system that does not state its limits. Nothing is touched, so this takes no time.
+            Span(0, Layout(definition.tensors, self._log.ledger.shards), 0, settings, self._host)
         except MemoryError:
             raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
+        if unborn := self.by_name.get(name):
+            self._discard(unborn)
         key = self._host.random_id()
         self._log.append(m.Create(key, name, structs.replace(definition, options=options.frozen(settings))))
         return self._add(key)
+
+    def _settings_if_it_fits(
+        self, name: str, definition: m.Definition, wanted: m.Options
+    ) -> options.Settings:
+        settings = options.resolve(definition.options, wanted)
+        unborn = self.by_name.get(name)
+        self._check_size(definition, new=unborn is None)
+        log = self._log
+        new = self._footprints_of(Layout(definition.tensors, log.ledger.shards), settings)
+        others = [each for key, each in self._footprints.items() if self.by_key[key] is not unborn]
+        places = {0: ("the broker", self._room())}
+        places |= {index: (f"shard {index} at {f.address}", f.room) for index, f in log.followers.items()}
+        for shard, (place, room) in places.items():
+            if room:
+                beside = [each[shard] for each in others]
+                require_room(name, new[shard], beside, room, self._limits, log.durable, place)
+        return settings
 
     def _check_size(self, definition: m.Definition, new: bool) -> None:
         limits = self._limits
@@ -89,7 +143,7 @@ class Catalog:
         return m.Versions(look.request, {state.record.name: state.record.version for state in found}, ended)
 
 
-def _require_expected(state: LedState, request: m.Open) -> None:
+def _require_expected(state: LedState, request: m.Open | m.Vet) -> None:
     name = request.name
     theirs = state.record.definition
     if ours := request.definition:

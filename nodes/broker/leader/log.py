@@ -9,7 +9,7 @@ import msgspec
 
 from ....protocol.errors import StorageError, UsageError
 from ....protocol.frames import encode
-from ....protocol.messages import Enrol, Entry, Hello, Logged, Order, Report, Serve
+from ....protocol.messages import Enrol, Entry, Hello, Logged, Order, Report, Room, Serve
 from ....runtime.storage.disk import Disk
 from ..ledger import Ledger
 from ..peer import Peer
@@ -23,6 +23,7 @@ class Follower:
     peer: Peer | None = None
     address: str | None = None
     report: Report = field(default_factory=lambda: Report({}, 0, 0))
+    room: Room | None = None
 
 
 class Log:
@@ -41,6 +42,10 @@ class Log:
         self.ledger = msgspec.msgpack.decode(encode(shard.ledger), type=Ledger)
         self.followers = {index: Follower() for index in range(1, self.ledger.shards)}
         self._unsynced = 0
+
+    @property
+    def durable(self) -> bool:
+        return self._disk is not None
 
     def append(self, entry: Entry, serves: list[Serve] | None = None) -> None:
         logged = Logged(self.ledger.index + 1, self._epoch, entry)

@@ -1,6 +1,7 @@
 """The broker's control side: answers workers' requests, and keeps the shards in step."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,7 @@ from ....protocol.layout import Layout
 from ....protocol.rows import INDEX
 from ....protocol.status import Status
 from ....runtime.host import Host
-from ....runtime.limits import Limits, enforce
+from ....runtime.limits import Limits, over_limit
 from ..ledger import StateRecord
 from ..peer import Peer
 from .announcer import Announcer
@@ -26,6 +27,9 @@ from .shutdown import Duty, Shutdown
 from .state import LedState
 
 logger = logging.getLogger("syncline")
+
+OPERATORS = 32  # so many clients for `status` and `stop` are admitted, however low the limit on workers
+_REMEMBERED_TOTALS = 4096
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Leader:
         limits: Limits,
         announce: Callable[[m.Announce], None],
         status: Callable[[], Status],
+        room: Callable[[], m.Room | None],
         stopped: Callable[[], None],
     ) -> None:
         self._host = host
@@ -58,11 +63,13 @@ class Leader:
         self._limits = limits
         self._status = status
         self.clients: dict[int, Caller] = {}
+        self._connected = Counter[str]()  # the clients, by kind
+        self._totals: dict[int, tuple[int, float, int | None]] = {}  # of senders whose connection was lost
         self._parked: dict[str, list[tuple[Caller, m.Open]]] = {}  # opens of states that do not exist yet
         self._claims = Claims()
         self._announcer = Announcer(host, log, announce, self._announced)
         self.shutdown = Shutdown(host, log, stopped)
-        self._catalog = Catalog(host, log, limits, self._lead)
+        self._catalog = Catalog(host, log, limits, room, self._lead)
 
     @property
     def states(self) -> dict[str, LedState]:
@@ -89,21 +96,22 @@ class Leader:
             self._reply(peer, structs.replace(welcome, claim=self._claims.by_client.get(peer.hello.client)))
 
     def add_client(self, peer: Peer) -> None:
-        launchers = len(self._claims.by_client)  # they take no worker's place
+        kind = _kind_of(peer.hello)
+        allowed = max(self._limits.workers, OPERATORS) if kind == "operators" else self._limits.workers
+        if self._connected[kind] >= allowed:
+            raise over_limit("workers", allowed, f"The number of connected {kind}", self._connected[kind] + 1)
+        self._connected[kind] += 1
         if peer.hello.claim:
-            enforce(self._limits, "workers", "The number of connected launchers", launchers + 1)
             senders = (sender for client in self.clients.values() for sender in client.senders.values())
             ranks = (sender.peer.hello.rank for sender in senders if sender.role == "worker")
             self._claims.grant(peer.hello.client, peer.hello.claim, ranks)
-        else:
-            workers = len(self.clients) - launchers
-            enforce(self._limits, "workers", "The number of connected workers", workers + 1)
         self.clients[peer.hello.client] = Caller(peer)
         self._welcome(peer)
 
     def remove_client(self, peer: Peer, returning: bool) -> None:
         client = self.clients.pop(peer.hello.client)
         self._claims.by_client.pop(peer.hello.client, None)
+        self._connected[_kind_of(peer.hello)] -= 1
         for sender in list(client.senders.values()):
             if sender.role == "worker" and not sender.finished and not returning:
                 logger.warning("Lost %r from state %r.", peer.hello.name, sender.state.record.name)
@@ -115,6 +123,7 @@ class Leader:
         moved = follower.address != peer.hello.address
         follower.peer = peer
         follower.address = peer.hello.address
+        follower.room = peer.hello.room
         peer.channel.send(self._greeting)
         for logged in missing:
             peer.channel.send(m.Order(logged))
@@ -139,6 +148,7 @@ class Leader:
             self.hear(index, message)
         elif isinstance(message, m.Report):
             follower.report = message
+            follower.room = message.room
             self.log.trim()
 
     def hear(self, shard: int, report: m.Staged | m.Inspected) -> None:
@@ -149,6 +159,8 @@ class Leader:
 
     def from_client(self, peer: Peer, message: m.Message) -> None:
         client = self.clients[peer.hello.client]
+        if peer.hello.operator and not isinstance(message, m.AskStatus | m.Stop):
+            raise ProtocolError(f"A link for status and stop carries no {type(message).__name__}.")
         if isinstance(message, m.Push | m.Fetch | m.Skip | m.Finish | m.Close):
             if sender := client.senders.get(message.sender):
                 self._from_sender(client, sender, message)
@@ -158,6 +170,8 @@ class Leader:
                 self._reply(peer, m.Done(message.request))
         elif isinstance(message, m.Report):
             client.report = message
+        elif isinstance(message, m.Vet):
+            self._vet(peer, message)
         elif isinstance(message, m.Open):
             self._open(client, message)
         elif isinstance(message, m.Resume):
@@ -196,13 +210,27 @@ class Leader:
             return
         if sender in state.roster.senders:
             raise ProtocolError("Two clients used one sender id.")
-        client.senders[sender] = Sender(sender, client.peer, role, state)
-        state.attach(client.senders[sender])
+        client.senders[sender] = new = Sender(sender, client.peer, role, state)
+        new.pushes, new.samples, new.namesake = self._totals.pop(sender, (0, 0.0, None))
+        state.attach(new)
 
     def _detach(self, client: Caller, sender: Sender, *, clean: bool, returning: bool = False) -> None:
         del client.senders[sender.id]
         sender.state.detach(sender, clean=clean, returning=returning)
+        if not clean:  # if it comes back, its counters must not have fallen
+            self._totals[sender.id] = (sender.pushes, sender.samples, sender.namesake)
+            if len(self._totals) > _REMEMBERED_TOTALS:
+                del self._totals[next(iter(self._totals))]
+        if not returning:
+            self._catalog.discard_if_abandoned(sender.state)
         self._unpark(sender.state.record.name)
+
+    def _vet(self, peer: Peer, request: m.Vet) -> None:
+        try:
+            self._catalog.vet(request)
+        except Error as error:
+            return self._reply(peer, m.Done(request.request, type(error).__name__, str(error)))
+        self._reply(peer, m.Done(request.request))
 
     def _open(self, client: Caller, request: m.Open) -> None:
         try:
@@ -242,8 +270,9 @@ class Leader:
     # Time
 
     def beat(self) -> None:
-        for state in self.states.values():
+        for state in list(self.states.values()):
             state.beat()
+            self._catalog.discard_if_abandoned(state)
         self._parked = {
             name: live
             for name, opens in self._parked.items()
@@ -276,6 +305,11 @@ def _stop_reply(stop: m.Stop, absent: list[str]) -> m.Done:
         "Its directory is needed to resume or export."
     )
     return m.Done(stop.request, UnreachableError.__name__, text)
+
+
+def _kind_of(hello: m.Hello) -> str:
+    """Each kind is counted apart, so that none takes another's place."""
+    return "launchers" if hello.claim else "operators" if hello.operator else "workers"
 
 
 def _check_fetch(layout: Layout, fetch: m.Fetch | None) -> None:

@@ -32,6 +32,7 @@ class Sender:
     since: float = 0.0
     pushes: int = 0
     samples: float = 0.0
+    namesake: int | None = None  # given when a status first lists it
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
 
 
@@ -83,7 +84,7 @@ class Roster:
     def attach(self, sender: Sender) -> None:
         self.senders[sender.id] = sender
         sender.since = self._host.now()
-        sender.recent.append((sender.since, 0.0))
+        sender.recent.append((sender.since, sender.samples))
         self._absent.pop(sender.id, None)
         if sender.role == "worker":
             self.active = sender.since

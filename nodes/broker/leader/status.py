@@ -1,7 +1,10 @@
 """The leader's view of a run, as a Status."""
 
+from itertools import count
+
 from ....protocol.messages import NO_VERSION, Report
 from ....protocol.status import ShardStatus, StateStatus, Status, WorkerStatus
+from ....runtime.net.addresses import beside
 from ....runtime.options import describe
 from .requests import Leader
 from .roster import Sender
@@ -10,7 +13,10 @@ from .state import LedState
 
 def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: float, now: float) -> Status:
     shards = [(address, True, own)]
-    shards += [(f.address or "", f.peer is not None, f.report) for f in leader.log.followers.values()]
+    shards += [
+        (beside(address, f.address or ""), f.peer is not None, f.report)
+        for f in leader.log.followers.values()
+    ]
     return Status(
         uptime=uptime,
         durable=durable,
@@ -29,11 +35,9 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
 
 
 def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
-    workers = [
-        _worker(sender, leader.clients[sender.peer.hello.client].report, now)
-        for sender in state.roster.senders.values()
-        if sender.role == "worker"
-    ]
+    senders = [sender for sender in state.roster.senders.values() if sender.role == "worker"]
+    _number_namesakes(senders)
+    workers = [_worker(sender, leader.clients[sender.peer.hello.client].report, now) for sender in senders]
     return StateStatus(
         name=state.record.name,
         version=state.record.version,
@@ -48,6 +52,21 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         blocker=state.blocker() if state.record.members else None,
         workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
     )
+
+
+def _number_namesakes(senders: list[Sender]) -> None:
+    """Each keeps its number, so that no metric goes on with another worker's counts."""
+    taken: set[tuple[str, int]] = set()
+    unnumbered = []
+    for sender in senders:
+        if sender.namesake is None or (sender.peer.hello.name, sender.namesake) in taken:
+            unnumbered.append(sender)
+        else:
+            taken.add((sender.peer.hello.name, sender.namesake))
+    numbers = {sender.peer.hello.name: count() for sender in unnumbered}
+    for sender in unnumbered:
+        name = sender.peer.hello.name
+        sender.namesake = next(number for number in numbers[name] if (name, number) not in taken)
 
 
 def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
@@ -72,4 +91,5 @@ def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
         bytes_received=report.bytes_received,
         last_heard=now - sender.peer.heard,
         timers=report.timers,
+        namesake=sender.namesake or 0,
     )

@@ -5,10 +5,11 @@ from functools import partial
 
 from ....protocol.errors import Error, ProtocolError, StorageError
 from ....protocol.frames import Frame
-from ....protocol.messages import Commit, Create, Drop, Inspected, Logged, Order, Staged, Upload
+from ....protocol.messages import Commit, Create, Discard, Drop, Inspected, Logged, Order, Staged, Upload
 from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
 from ....runtime.storage.disk import Disk, Extent
+from ..footprint import peak_bytes
 from ..ledger import Ledger
 from ..peer import Peer
 from .outbox import Outbox, ReaderBudget
@@ -70,6 +71,16 @@ class Shard:
     @property
     def index(self) -> int | None:
         return self.ledger.stores.index(self.store) if self.store in self.ledger.stores else None
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that its states take now."""
+        states = sum(state.footprint.array_bytes + state.patch_bytes for state in self.states.values())
+        return states + self.budget.charged_bytes + self._resident_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return peak_bytes([state.footprint for state in self.states.values()], self._limits, bool(self._disk))
 
     def oldest_segment(self, newest: int) -> int:
         return min([newest, *(staging.segment for staging in self._stagings.values())])
@@ -201,6 +212,8 @@ class Shard:
         if isinstance(entry, Drop):
             if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
                 self._release(staging)
+        elif isinstance(entry, Discard):
+            self._forget_unborn()
         elif isinstance(entry, Create):
             self._forget_unborn()
             self._add_state(entry.state)

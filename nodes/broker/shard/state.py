@@ -10,6 +10,7 @@ from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspec
 from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
 from ....runtime.options import resolve
+from ..footprint import Footprint
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
 from .outbox import Outbox, Outgoing, Parked, ReaderBudget
@@ -48,6 +49,7 @@ class ServedState:
         layout = Layout(record.definition.tensors, shards)
         self.takes_part = shard in layout.spans
         self.span = Span(state, layout, shard, self.settings, resources)
+        self.footprint = Footprint.of(layout, shard, self.settings)
         self.lane = Lane(host)
         self._patches: deque[Outgoing] = deque()
         self.patch_bytes = 0

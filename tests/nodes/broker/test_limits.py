@@ -1,17 +1,21 @@
 """Each limit admits its own value, refuses the next with the flag that raises it, and harms nobody else."""
 
+import asyncio
 import dataclasses
 import re
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import numpy as np
 import pytest
 import zmq
 import zmq.asyncio
 from support import ROOT
+from support.cli_processes import cli
 from support.daemons import until
 
 import syncline
+from syncline.nodes.broker.leader import requests
+from syncline.nodes.worker.client import connect_as_operator
 from syncline.protocol.frames import decode, encode
 from syncline.protocol.layout import TensorSpec
 from syncline.protocol.messages import PROTOCOL, Definition, Done, Hello, Open, Options
@@ -161,3 +165,29 @@ def test_the_docs_give_every_limit_with_its_default():
         for flag, number, unit in re.findall(r"^\| `--max-([a-z-]+)` \| ([\d,]+) ?(\w*) \|", page, re.M)
     }
     assert documented == dataclasses.asdict(syncline.Limits())
+
+
+async def test_status_and_stop_work_at_the_limit_on_workers(daemon):
+    broker = daemon("--max-workers", 1).start()
+    async with syncline.connect(broker.address) as client:
+        state = await client.open("model", ONE)
+        shown = await asyncio.to_thread(cli, "status", "--broker", broker.address)
+        assert shown.returncode == 0 and "model" in shown.stdout
+        stopping = asyncio.create_task(asyncio.to_thread(cli, "stop", "--broker", broker.address))
+        await until(lambda: client.stopping)
+        await state.close()
+        assert (await stopping).returncode == 0
+    assert await broker.ended() == 0
+
+
+async def test_operators_take_no_workers_place_cannot_train_and_are_bounded_too(monkeypatch):
+    monkeypatch.setattr(requests, "OPERATORS", 2)
+    async with limited(workers=2) as (broker, _), AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        operator = await enter(connect_as_operator(broker.address))
+        await enter(syncline.connect(broker.address))
+        await enter(connect_as_operator(broker.address))
+        with pytest.raises(syncline.LimitError, match="connected operators is 3"):
+            await enter(connect_as_operator(broker.address))
+        with pytest.raises(syncline.ProtocolError, match="carries no Open"):
+            await operator.open("b", ONE)
