@@ -34,7 +34,7 @@ def connect(
 def connect_as_operator(
     address: Place, *, key: Place | None = None, timeout: float | None = None
 ) -> "Client":
-    """A client for `status`, `statuses` and `stop` alone, which takes no worker's place under --max-workers."""
+    """A client for `status`, `statuses` and `stop` alone. It does not count as a worker."""
     return Client(ClientThread(address, key, timeout, operator=True))
 
 
