@@ -11,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..protocol.status import StateStatus, Status, WorkerStatus
+from ..protocol.text import printable
 from ..runtime.stopwatch import PHASES
-from .terminal import printable, show_bytes, show_duration
+from .terminal import show_bytes, show_duration
 
 CURVE_ROWS = 6
 CURVE_COLUMNS = 64

@@ -3,7 +3,6 @@
 import sys
 
 from ..protocol.errors import Error, UsageError
-from ..protocol.text import printable as printable
 
 
 def complain(error: Error) -> int:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ..protocol.text import printable
 from ..runtime.events import LogLine
 from .agent.messages import Output
 from .spool import Spool
-from .terminal import printable
 
 EVERYTHING = "all.log"
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from msgspec import structs
 
 from ...protocol.errors import UsageError
+from ...protocol.text import printable
 from ..agent.transfer import WorkingFiles
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
 from ..run.directory import Record
 from ..run.survey import Survey
-from ..terminal import printable
 
 
 async def check_hosts(plan: Plan) -> None:

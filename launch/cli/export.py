@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...protocol.errors import StorageError, UsageError
-from ..terminal import printable, show_bytes
+from ...protocol.text import printable
+from ..terminal import show_bytes
 from .target import TIMEOUT, BrokerOption, KeyOption, TimeoutOption, named_broker
 
 if TYPE_CHECKING:

@@ -17,12 +17,13 @@ from ...nodes.learners.datasets import Dataset
 from ...nodes.learners.mlp import MLP
 from ...protocol.codecs import make_codec
 from ...protocol.errors import UsageError
+from ...protocol.text import printable
 from ...runtime.events import ProcessEvent, RoundDone
 from ..hosts.hostfile import HostEntry
 from ..hosts.plan import Plan
 from ..run.launcher import Launcher
 from ..status_view import make_console, timer_table
-from ..terminal import printable, show_bytes
+from ..terminal import show_bytes
 from .worker import BATCH, DemoPlan, DemoReport
 
 HIDDEN = [256, 128, 100]

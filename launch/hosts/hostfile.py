@@ -130,13 +130,11 @@ def _parse_entry(entry: str, words: list[str], room: int, where: str) -> list[Ho
     if _ipv6_in(place) or not colon:
         pattern = place
         slots = colon = ""
-    if address := _ipv6_in(pattern):
-        machines = [address]
-    else:
-        machines = [] if ":" in pattern else nodelist.expand(pattern, max(room, 1))
-    is_named = bool(address or (machines and all(re.fullmatch(_NAME, machine) for machine in machines)))
-    if not is_named or (at and not re.fullmatch(_USER, user)):
+    address = _ipv6_in(pattern)
+    is_name = re.fullmatch(_NAME, nodelist.BRACKET.sub("0", pattern))
+    if not (address or is_name) or (at and not re.fullmatch(_USER, user)):
         raise UsageError(f"{entry!r} is not a host name. Write HOST, USER@HOST or HOST:SLOTS.")
+    machines = [address] if address else nodelist.expand(pattern, max(room, 1))
     fields = _parse_settings([f"slots={slots}", *words] if colon else words)
     if colon and int(slots) in _SSH_PORTS:
         logger.warning(

@@ -7,11 +7,12 @@ from math import prod
 from ...protocol.errors import UsageError
 
 MAX_NAMES = 10_000  # that the ranges of one hostfile or flag stand for
+BRACKET = re.compile(r"\[([^][:]*)\]")  # with a colon, it would hold an IPv6 address
 
 
 def expand(pattern: str, room: int) -> list[str]:
     """The names in Slurm's order. More than `room` are refused before any is made."""
-    parts = re.split(r"\[([^][]*)\]", pattern)
+    parts = BRACKET.split(pattern)
     brackets = [[_numbers(text, pattern) for text in inside.split(",")] for inside in parts[1::2]]
     if brackets and prod(sum(len(numbers) for numbers, _ in ranges) for ranges in brackets) > room:
         raise UsageError(f"ranges may stand for {MAX_NAMES:,} hosts in all, and {pattern!r} goes past that.")

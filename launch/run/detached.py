@@ -8,8 +8,9 @@ import sys
 import msgspec
 
 from ...protocol.errors import Error
+from ...protocol.text import printable
 from ..hosts.plan import Plan
-from ..terminal import complain, printable
+from ..terminal import complain
 from .launcher import Launcher
 
 

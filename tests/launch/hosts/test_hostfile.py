@@ -122,6 +122,7 @@ def test_ranges_stand_for_ten_thousand_hosts_at_most(read):
         ("node[a-c]", "range 'a-c'"),
         ("node[1,]", "range ''"),
         ("node[1-2", "not a host name"),
+        pytest.param("n" * 500_000 + "[1-9999]", "not a host name", id="too long to expand"),
         ("-o[1-2]", "not a host name"),
         ("LAB\\@box", "not a host name"),
         ("me@@", "not a host name"),
