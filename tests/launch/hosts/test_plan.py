@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from syncline.launch.cli.flags import Flags, make_plan
 from syncline.launch.hosts import slurm, ssh
 from syncline.launch.hosts.hostfile import HostEntry, parse_hosts, read_hostfile
+from syncline.launch.hosts.ssh_route import Route
 from syncline.protocol.errors import UsageError
 from syncline.runtime.net.keys import Keys
 
@@ -104,14 +105,14 @@ def test_a_host_name_never_becomes_an_ssh_option(text):
     except UsageError:
         return
     assert re.fullmatch(r"(\w([\w.@-]|\\\w)*@)?[\w:][\w.:-]*", host.name)
-    assert ssh.agent_command(host, None)[-3:-1] == ["--", host.name]
+    assert Route(host.name, "", "", None, []).command("true", None)[-3:-1] == ["--", host.name]
 
 
 def test_the_path_of_a_python_stays_text_in_the_remote_shell(tmp_path):
     python = tmp_path / "it's $HOME; `x`"
     python.write_text('#!/bin/sh\necho "$0"\n')
     python.chmod(0o700)
-    remote_command = ssh.agent_command(HostEntry("a", python=str(python)), None)[-1]
+    remote_command = ssh._agent_command(HostEntry("a", python=str(python)))
     assert subprocess.check_output(["sh", "-c", remote_command], text=True) == f"{python}\n"
 
 
