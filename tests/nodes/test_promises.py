@@ -371,7 +371,8 @@ def test_a_stop_waits_two_minutes_at_most_for_a_worker_that_does_not_leave(shard
 
 
 def test_a_stop_waits_under_a_minute_for_a_shard_that_is_down_and_says_that_it_was(sharded):
-    a, operator = Member(sharded, "a"), Worker(sharded, "operator")
+    a, operator = Member(sharded, "a", codec="q4"), Worker(sharded, "operator")
+    sharded.wait(a.sync(noise(0)))  # so the ending has something to make exact
     sharded.brokers[1].kill()
     a.push()
     stopped = operator.start(operator.core.stop())
