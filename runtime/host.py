@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from enum import Enum
 from io import BufferedRandom
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..protocol.frames import Frame
 from .stopwatch import Stopwatch
@@ -18,13 +18,19 @@ class Hangup(Enum):
     NO_NAME_SERVER = "no such host is known, and the name server does not answer"
 
 
+class Progress(NamedTuple):
+    """About how many bytes a connection has carried, in whole frames or not. Zeros where that is unknown."""
+
+    arrived: int = 0
+    departed: int = 0  # taken by the next machine, which may be a relay, and whose process may be frozen
+
+
 class Wire(Protocol):
     """One connection. It never reconnects, so within it nothing is lost but the end."""
 
     def send(self, frame: Frame) -> None: ...
 
-    def arrived_bytes(self) -> int:
-        """All that has arrived, with the start of a frame that is not whole yet. 0 if that is unknown."""
+    def progress(self) -> Progress: ...
 
     def close(self) -> None: ...
 

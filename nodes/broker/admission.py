@@ -8,7 +8,7 @@ from typing import Protocol
 from ...protocol.errors import Error, ProtocolError
 from ...protocol.frames import Frame, decode, encode
 from ...protocol.messages import PROTOCOL, Bye, Hello, Message
-from ...runtime.host import Host
+from ...runtime.host import Host, Progress
 from ...runtime.net.channel import WINDOW_BYTES, Channel, Traffic
 from .peer import Peer
 
@@ -45,14 +45,14 @@ class Admission:
         host: Host,
         owner: PeerOwner,
         reply: Callable[[Hashable, Frame], None],
-        arrived_bytes: Callable[[Hashable], int],
+        progress: Callable[[Hashable], Progress],
         traffic: Traffic,
         backlog: Callable[[], int],
     ) -> None:
         self._host = host
         self._owner = owner
         self._reply = reply
-        self._arrived_bytes = arrived_bytes
+        self._progress = progress
         self._traffic = traffic
         self._backlog = backlog  # bytes of uploads that wait in memory for the disk
         self._by_route: dict[Hashable, Peer] = {}
@@ -111,10 +111,8 @@ class Admission:
             if older.hello.pid == hello.pid and older.hello.attempt >= hello.attempt:
                 raise ProtocolError()
             self._drop(older, returning=True)
-        arrived_bytes = partial(self._arrived_bytes, route)
-        channel = Channel(
-            partial(self._reply, route), arrived_bytes, self._traffic, bulk=hello.link == "data"
-        )
+        progress = partial(self._progress, route)
+        channel = Channel(partial(self._reply, route), progress, self._traffic, bulk=hello.link == "data")
         channel.heard(hello, size)
         peer = Peer(route, hello, channel, self._host.now())
         self._owner.peer_up(peer)

@@ -10,7 +10,7 @@ from ...protocol.errors import Error, ProtocolError, UsageError
 from ...protocol.frames import Frame, encode
 from ...protocol.messages import Found, Hello, Logged, Message, Ping, Report, Room, Upload, Welcome
 from ...protocol.status import Status
-from ...runtime.host import Host
+from ...runtime.host import Host, Progress
 from ...runtime.limits import Limits
 from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.storage.disk import Disk, Extent
@@ -29,8 +29,8 @@ class BrokerHost(Host, Protocol):
     def reply(self, route: Hashable, frame: Frame) -> None:
         """Send on an accepted connection. If it is closed, `BrokerCore.lost` is called soon."""
 
-    def arrived_bytes(self, route: Hashable) -> int:
-        """As `Wire.arrived_bytes`, for an accepted connection."""
+    def progress(self, route: Hashable) -> Progress:
+        """As `Wire.progress`, for an accepted connection."""
 
     def announce(self, frame: Frame) -> None: ...
 
@@ -79,7 +79,7 @@ class BrokerCore:
         self._started = host.now()
         self._traffic = Traffic()
         self._admission = Admission(
-            host, self, host.reply, host.arrived_bytes, self._traffic, lambda: shard.unwritten_bytes
+            host, self, host.reply, host.progress, self._traffic, lambda: shard.unwritten_bytes
         )
         self._greeting = Welcome(
             config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce

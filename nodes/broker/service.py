@@ -21,6 +21,7 @@ from ...protocol.frames import Frame
 from ...protocol.kernels import WORTH_LOADING
 from ...protocol.messages import Logged, Room
 from ...protocol.status import Status
+from ...runtime.host import Progress
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.memory import kernels_fit, room_for_states
@@ -221,8 +222,8 @@ class _Service(LoopHost):
             self.call_at(0, partial(self.core.lost, route))
         self.stopwatch.charge("send", time.perf_counter() - started)
 
-    def arrived_bytes(self, route: Hashable) -> int:
-        return self._listener.arrived_bytes(route)
+    def progress(self, route: Hashable) -> Progress:
+        return self._listener.progress(route)
 
     def announce(self, frame: Frame) -> None:
         if self._stage is not _ServiceStage.RELEASED:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from ...protocol.frames import Frame, encode
 from ...protocol.messages import Message, Ping
+from ..host import Progress
 
 BEATS = 15  # per liveness timeout; silence is counted in beats, so a stalled process blames no peer
 WINDOW_BYTES = 16 << 20  # covers 1 Gbit/s with a round trip of 100 ms
 FIRST_CREDIT = 1 << 20
 _BULK_PING_BEATS = 3
+_PING_BYTES = 256  # more than one takes. A frozen peer's machine acknowledges pings too
 _UNCOUNTED_BEATS = 8 * BEATS  # where the wire counts no bytes, one large frame is a long silence
 
 
@@ -24,20 +26,20 @@ class Channel:
     """Sends frames in order as credit allows, and judges whether the peer is still there.
 
     Any message is a sign of life. So is part of one, since a slow link may take minutes over a frame: while
-    the peer's pings are overdue, each beat asks `arrived_bytes` whether anything moves. A link that moves
+    the peer's pings are overdue, each beat asks `progress` whether anything moves. A link that moves
     with its pings overdue is *backlogged*, and its siblings may be stuck in the same queue.
     """
 
     def __init__(
         self,
         transmit: Callable[[Frame], None],
-        arrived_bytes: Callable[[], int],
+        progress: Callable[[], Progress],
         traffic: Traffic,
         *,
         bulk: bool,
     ) -> None:
         self._transmit = transmit
-        self._arrived_bytes = arrived_bytes
+        self._progress = progress
         self._traffic = traffic
         self._bulk = bulk
         self._ping_every = _BULK_PING_BEATS if bulk else 1
@@ -52,7 +54,7 @@ class Channel:
         self._beats = 0
         self._silent_beats = 0
         self._unpinged_beats = 0
-        self._arrived: int | None = None  # at the last beat, if pings were overdue then and still are
+        self._carried: Progress | None = None  # at the last beat, if pings were overdue then and still are
         self.backlogged = False  # as of the last beat
 
     @property
@@ -87,7 +89,7 @@ class Channel:
         self._silent_beats = 0
         if isinstance(message, Ping):
             self._unpinged_beats = 0
-            self._arrived = None
+            self._carried = None
             self._credit = message.credit
             self._acknowledged = message.received
             self._flush()
@@ -121,14 +123,20 @@ class Channel:
         if self._beats % self._ping_every == 0:
             self.ping()
         self._unpinged_beats += 1
-        before = self._arrived
-        if self._unpinged_beats > self._ping_every:
-            self._arrived = self._arrived_bytes()
-        self.backlogged = before is not None and self._arrived != before
+        before = self._carried
+        self._carried = self._progress() if self._unpinged_beats > self._ping_every else None
+        self.backlogged = self._moved(before, self._carried)
         self._silent_beats = 0 if self.backlogged or excused else self._silent_beats + 1
         return self._silent_beats <= self._patience()
 
+    def _moved(self, before: Progress | None, now: Progress | None) -> bool:
+        if before is None or now is None:
+            return False
+        # Behind a long queue of this end's data wait the acknowledgements that the peer's pings need.
+        sends = self._bulk and now.departed - before.departed > _PING_BYTES
+        return sends or now.arrived > before.arrived
+
     def _patience(self) -> int:
-        if self._bulk and self._arrived is not None and self._arrived < self._received:
+        if self._bulk and self._carried and self._carried.arrived < self._received:
             return _UNCOUNTED_BEATS
         return BEATS + self._ping_every - 1  # a whole timeout from when the next ping was due

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-_RECEIVED_BYTES = struct.Struct("128xQ")  # in Linux's struct tcp_info
+from ..host import Progress
+
+# Of Linux's struct tcp_info: snd_mss, sacked, bytes_acked, bytes_received and rcv_ooopack.
+_TCP_INFO = struct.Struct("=16xI8xI88xQQ88xI")
 # Told this, Python leaves the blocking mode of a socket that it wraps as it is.
 _AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
 
@@ -43,13 +46,17 @@ def is_open(descriptor: Descriptor) -> bool:
     return describe(descriptor.number) == descriptor
 
 
-def arrived_bytes(descriptor: Descriptor | None) -> int:
-    """What TCP has received, in whole frames or not. 0 where that is unknown."""
+def progress(descriptor: Descriptor | None) -> Progress:
+    """Segments beyond a lost one count too: behind a long queue, its repeat may take a minute."""
     if sys.platform == "linux" and descriptor and is_open(descriptor):
-        with suppress(OSError, struct.error), _wrapped(descriptor.number) as wrapped:
-            info = wrapped.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _RECEIVED_BYTES.size)
-            return int(_RECEIVED_BYTES.unpack(info)[0])
-    return 0
+        with suppress(OSError), _wrapped(descriptor.number) as wrapped:
+            info = wrapped.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            info = info.ljust(_TCP_INFO.size, b"\0")  # an older kernel has fewer fields
+            segment_bytes, sent_beyond, acknowledged, received, received_beyond = _TCP_INFO.unpack(info)
+            return Progress(
+                received + received_beyond * segment_bytes, acknowledged + sent_beyond * segment_bytes
+            )
+    return Progress()
 
 
 @contextmanager

@@ -12,10 +12,10 @@ import zmq
 
 from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
-from ..host import Hangup
+from ..host import Hangup, Progress
 from .addresses import split_address
 from .buffers import sendable
-from .descriptors import Descriptor, arrived_bytes, describe
+from .descriptors import Descriptor, describe, progress
 from .forks import withhold
 from .keys import Credentials, public_key
 from .sockets import DONTWAIT, LINGER_MS, Context, SocketReader, make_socket, next_event
@@ -124,8 +124,8 @@ class Dealer:
         finally:
             self._reader.look_again()
 
-    def arrived_bytes(self) -> int:
-        return arrived_bytes(self._monitor.descriptor)
+    def progress(self) -> Progress:
+        return progress(self._monitor.descriptor)
 
     def close(self) -> None:
         if self._stage is not _Stage.CLOSED:

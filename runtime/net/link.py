@@ -114,7 +114,7 @@ class Link:
         hello = self._hello()
         self._wire = self._host.dial(self.address, self._receive, self.reset)
         self._channel = Channel(
-            self._wire.send, self._wire.arrived_bytes, self._traffic, bulk=hello.link == "data"
+            self._wire.send, self._wire.progress, self._traffic, bulk=hello.link == "data"
         )
         self._state = LinkState.GREETING
         self._channel.send(hello)

@@ -16,10 +16,10 @@ from zmq.utils import z85
 
 from ...protocol.errors import UsageError
 from ...protocol.frames import Frame
-from ..host import Hangup
+from ..host import Hangup, Progress
 from .addresses import has_name, is_wildcard, split_address, tcp_address
 from .buffers import sendable
-from .descriptors import Descriptor, arrived_bytes, describe
+from .descriptors import Descriptor, describe, progress
 from .forks import withhold_port
 from .keys import Keys, public_key
 from .names import look_up, numbers_of, own_number_towards
@@ -161,9 +161,9 @@ class Listener:
         self._accepted[route] = _Accepted(descriptor, Tuner())
         return self._accepted[route]
 
-    def arrived_bytes(self, route: Hashable) -> int:
+    def progress(self, route: Hashable) -> Progress:
         accepted = self._accepted.get(route)
-        return arrived_bytes(accepted.descriptor) if accepted else 0
+        return progress(accepted.descriptor) if accepted else Progress()
 
     def reply(self, route: Hashable, frame: Frame) -> bool:
         """False if that connection has closed, or is hopelessly behind."""

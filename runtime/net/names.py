@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...protocol.frames import Frame
-from ..host import Hangup, Wire
+from ..host import Hangup, Progress, Wire
 from .addresses import split_address, tcp_address
 
 Dial = Callable[[str, Callable[[Frame], None], Callable[[Hangup], None]], Wire]
@@ -82,8 +82,8 @@ class NamedWire:
         if self._wire:
             self._wire.send(frame)
 
-    def arrived_bytes(self) -> int:
-        return self._wire.arrived_bytes() if self._wire else 0
+    def progress(self) -> Progress:
+        return self._wire.progress() if self._wire else Progress()
 
     def close(self) -> None:
         self._closed = True

@@ -12,6 +12,7 @@ from syncline import Error
 from syncline.nodes.broker.archive import read_states
 from syncline.protocol.frames import decode, encode
 from syncline.protocol.messages import Ping
+from syncline.runtime.host import Progress
 from syncline.runtime.storage.journal import _START as HEADER_BYTES
 from syncline.runtime.storage.store import Store
 
@@ -43,11 +44,11 @@ class _Route:
     server_closed = False
 
     def __init__(self, outcomes):
-        self.up = self.down = self
+        self.down = self
         self._outcomes = outcomes
 
-    def arrived_bytes(self):
-        return 0
+    def progress_at_server(self):
+        return Progress()
 
     def send(self, frame):
         message = decode(frame)

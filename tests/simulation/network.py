@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 from itertools import count
 
-from syncline.runtime.host import Hangup
+from syncline.runtime.host import Hangup, Progress
 
 _OPEN, _CLOSE = object(), object()
 _CONNECT_SECONDS = 3.0
@@ -142,8 +142,16 @@ class Connection:
         if not self._client_closed:
             self.up.send(frame)
 
-    def arrived_bytes(self):
-        return self.down.arrived_bytes()
+    def progress(self):
+        return self._progress(self.down, self.up)
+
+    def progress_at_server(self):
+        return self._progress(self.up, self.down)
+
+    def _progress(self, inward, outward):
+        """A tunnel takes all that is sent at once, so only what arrives shows that it moves."""
+        tunnelled = self.client.name in self.network.tunnelled
+        return Progress(inward.arrived_bytes(), 0 if tunnelled else outward.arrived_bytes())
 
     def close(self):
         self._client_closed = True

@@ -97,8 +97,8 @@ class Broker(Process):
         else:
             route.down.send(frame)
 
-    def arrived_bytes(self, route):
-        return route.up.arrived_bytes()
+    def progress(self, route):
+        return route.progress_at_server()
 
     def announce(self, frame):
         self.network.announce(self, frame)

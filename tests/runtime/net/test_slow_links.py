@@ -63,6 +63,27 @@ def test_pings_that_wait_behind_data_in_a_tunnel_cost_no_link(world, chunk_eleme
     assert_syncs_on_the_same_connections(world, worker)
 
 
+@pytest.mark.parametrize(("held", "after_seconds"), [("down", 0), ("up", 160)])
+def test_pings_that_are_held_up_while_data_leaves_cost_no_link(world, held, after_seconds):
+    """As when their acknowledgements wait in a router's queue, behind that data."""
+    worker = member(world)
+    world.network.bytes_per_second["a"] = 8000
+
+    def hold():
+        for connection in world.network.connections_of(worker):
+            getattr(connection, held).stalled_until = world.clock.now + 60
+
+    world.clock.at(world.clock.now + after_seconds, hold)
+    assert_syncs_on_the_same_connections(world, worker)
+
+
+def test_a_silent_data_link_is_given_up_although_its_pings_leave(world):
+    worker = member(world)
+    _, data = world.network.connections_of(worker)
+    data.down.swallows = True
+    assert seconds_until(world, lambda: data not in world.network.connections) <= 18
+
+
 def test_a_wire_that_counts_no_bytes_gets_eight_timeouts_for_a_frame(world):
     world.set(Pipe, "arrived_bytes", lambda pipe: 0)
     worker = member(world)
