@@ -143,6 +143,17 @@ class Finish(Request):
     peers: Count  # how many workers to wait for; 0 waits for nobody
 
 
+class Blocked(Request):
+    """The thread that waits for this sender's round or end has other senders, which cannot push meanwhile.
+
+    `Done` asks it to stop waiting, since it is in a deadlock. One with no `holds` takes the last one back.
+    """
+
+    sender: Count
+    holds: Annotated[list[tuple[Count, Count]], Meta(max_length=10_000)] = []  # state and sender
+    can_go_on: bool = False
+
+
 class Look(Request):
     """Asks for the versions of one state, or of all whose names have a prefix."""
 
@@ -405,7 +416,7 @@ class Inspected(Tagged):
 
 Message = (
     Hello | Welcome | Ping | Bye
-    | Vet | Open | Resume | Close | Finish | Look | AskStatus | Stop
+    | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Report | Announce
     | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
     | Logged | Order | Staged | Inspected

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -14,22 +15,28 @@ from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
-from ...protocol.errors import RefusedError, UsageError
+from ...protocol.errors import Error, RefusedError, UsageError
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ..adapters.base import Adapter, Arrays
-from ..worker.calls import Steps
+from ..worker.calls import Cancelled, Steps
 from ..worker.client import connect
 from ..worker.core import Model
 from ..worker.links import Links
 from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .cadence import Cadence
+from .siblings import Sibling
 from .tally import Tally
 
 log = logging.getLogger("syncline")
 
 _DEFAULTS = {"codec": "q4"}
+_SAME_NAME = (
+    "this thread already has an open run on state %r, so this model got the same weights and is a second "
+    "worker on it. Two different models need two names: pass name= to join(). If the other run is left over, "
+    "close it, or use `with`."
+)
 _REPLICA_STEPS = 8  # DDP replicas compare their clocks once in this many steps
 
 
@@ -102,6 +109,7 @@ class Run:
         due = self._cadence.step(monotonic())
         stopping = arrived = False
         if self._phase is RunPhase.JOINED or self._join_if_shaped():
+            self._sibling.note_use()
             stopping = self._links.stopping
             arrived = self._state.base.can_land
         if self._adapter.replicated:
@@ -111,7 +119,12 @@ class Run:
             due, stopping, pending = self._adapter.any_replica(due, stopping, not arrived)
             arrived = not pending
         if due or stopping or arrived:
-            self._act(push=due, overlap=self._settings.overlap, stopping=stopping)
+            self._exit_if(stopping)
+            can_go_on = not self._adapter.replicated
+            with suppress(Cancelled):  # out of a deadlock; the sync lands at a later step
+                self._land(can_go_on)
+                if due:
+                    self._push(self._settings.overlap, can_go_on)
         return due
 
     def sync(self) -> int:
@@ -119,7 +132,9 @@ class Run:
         if self._phase is RunPhase.CLOSED:
             raise self._closed_error()
         (stopping,) = self._adapter.any_replica(self._join_if_shaped() and self._links.stopping)
-        self._act(push=True, overlap=False, stopping=stopping)
+        self._exit_if(stopping)
+        self._land(can_go_on=False)
+        self._push(overlap=False, can_go_on=False)
         return self._version
 
     def close(self, wait: bool | None = None) -> None:
@@ -129,11 +144,12 @@ class Run:
         try:
             if self._phase is RunPhase.UNSHAPED:
                 self._open_if_possible(after_first_batch=True)
-            self._push_the_rest()
-            if self._phase is RunPhase.JOINED:
-                waits = self._settings.wait if wait is None else wait
-                peers = int(self._settings.options.get("workers", world_size())) if waits else 0
-                self._with_arrays(partial(self._state.finish, peers=peers))
+            waits = self._settings.wait if wait is None else wait
+            try:
+                self._end(waits, can_go_on=True)
+            except Cancelled:
+                self._sibling.push_the_others()
+                self._end(waits, can_go_on=False)
         finally:
             self._leave()
 
@@ -196,28 +212,28 @@ class Run:
             thread.close().result()
             raise
         self._on_drop = weakref.finalize(self, _drop, thread, settings.name, self._process)
+        self._sibling = Sibling(self._state, self._hand_over)
         self._phase = RunPhase.JOINED
+        if any(other.state == self._sibling.state for other in self._sibling.others()):
+            log.warning(_SAME_NAME, settings.name)
         codec = describe(self._state.settings.codec)
         log.info("joined state %r at version %d, with codec %s", settings.name, self._version, codec)
 
     # Syncing
 
-    def _act(self, push: bool, overlap: bool, stopping: bool) -> None:
+    def _exit_if(self, stopping: bool) -> None:
         self._refuse_forked_child()
         if stopping:
             self.close()
             log.warning("the run was stopped, at version %d", self._version)
             raise SystemExit(0)
-        self._land()
-        if push:
-            self._push(overlap)
 
-    def _land(self) -> None:
+    def _land(self, can_go_on: bool) -> None:
         """Apply the sync that is in flight, waiting for it if need be."""
         if self._phase is RunPhase.JOINED and self._state.base.is_moving:
-            self._with_arrays(self._state.land)
+            self._with_arrays(self._state.land, can_go_on)
 
-    def _push(self, overlap: bool) -> None:
+    def _push(self, overlap: bool, can_go_on: bool) -> None:
         loss = self._tally.take_loss()
         try:
             if self._phase is not RunPhase.JOINED:
@@ -227,18 +243,9 @@ class Run:
             elif overlap:
                 self._thread.block(self._syncing(loss, True, self._adapter.read()))
             else:
-                self._with_arrays(partial(self._syncing, loss, False))
+                self._with_arrays(partial(self._syncing, loss, False), can_go_on)
         finally:
             self._cadence.restart(monotonic())
-
-    def _push_the_rest(self) -> None:
-        """Whatever changed the model counts, so that the end does not depend on where the last sync fell."""
-        self._land()
-        if self._tally.steps or (
-            self._phase is RunPhase.JOINED
-            and self._thread.block(self._state.has_changed(self._adapter.read()))
-        ):
-            self._push(overlap=False)
 
     def _syncing(self, loss: float | None, overlap: bool, arrays: Arrays) -> Steps[None]:
         """A delta that has left commits even if nobody waits for it, so its samples must not go again."""
@@ -252,11 +259,17 @@ class Run:
             if self._state.inflight.seq != unsent:
                 self._tally.clear()
 
-    def _with_arrays(self, steps: Callable[[Arrays], Steps[object]]) -> None:
-        """Lend the model's arrays to the client's thread, and put back whatever it did to them."""
-        arrays = self._adapter.read()
+    def _with_arrays(self, steps: Callable[[Arrays], Steps[object]], can_go_on: bool) -> None:
+        """Lend the model's arrays to the client's thread, and put back whatever it did to them.
+
+        If the caller `can_go_on` without the result, a deadlock between its runs raises `Cancelled`.
+        """
+        self._sibling.note_use()
+        call = self._noting_the_version(steps(self._adapter.read()))
+        if hold_up := self._sibling.hold_up(can_go_on):
+            call = self._thread.core.holding_up(self._state, hold_up, call)
         try:
-            self._thread.block(self._noting_the_version(steps(arrays)))
+            self._thread.block(call)
             self._adapter.write()
         except BaseException:
             self._adapter.write()  # the base may have moved, or the first write been cut short
@@ -271,6 +284,29 @@ class Run:
 
     # Leaving
 
+    def _end(self, waits: bool, can_go_on: bool) -> None:
+        """It can be called again after a cancellation."""
+        self._push_the_rest(can_go_on)
+        if self._phase is RunPhase.JOINED:
+            peers = int(self._settings.options.get("workers", world_size())) if waits else 0
+            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on)
+
+    def _push_the_rest(self, can_go_on: bool) -> None:
+        """Whatever changed the model counts, so that the end does not depend on where the last sync fell."""
+        self._land(can_go_on)
+        joined = self._phase is RunPhase.JOINED
+        if self._tally.steps or (
+            joined and self._thread.block(self._state.has_changed(self._adapter.read()))
+        ):
+            self._push(overlap=False, can_go_on=can_go_on)
+
+    def _hand_over(self) -> None:
+        """For a sibling that closes: other workers may end this state before this run is closed."""
+        if not self._adapter.replicated:  # replicas sync together or not at all
+            with suppress(Error):  # this run's own next call meets it again
+                self._push_the_rest(can_go_on=False)
+                self._with_arrays(self._state.hand_over, can_go_on=False)
+
     def _leave(self) -> None:
         if os.getpid() != self._process:
             return
@@ -278,6 +314,7 @@ class Run:
         self._phase = RunPhase.CLOSED
         if joined:
             self._on_drop.detach()
+            self._sibling.leave()
             self._thread.close().result()
             del self._thread, self._state, self._links  # the base is as large as the model
 

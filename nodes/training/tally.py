@@ -23,8 +23,8 @@ class Tally:
             samples = _as_count(samples)
         if loss is not None:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
+        self.samples += samples  # first, or an interrupt here would leave a delta of no weight
         self.steps += 1
-        self.samples += samples
 
     @property
     def weight(self) -> float:

@@ -1,15 +1,16 @@
 """A whole worker without sockets, clock or threads: opening, publishing and asking about the broker."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...protocol import messages as m
-from ...protocol.errors import Error, LimitError, StateLostError, UsageError
+from ...protocol.errors import Error, LimitError, StateLostError, UnreachableError, UsageError
 from ...protocol.layout import Array, Tensor, as_array, require_same, specs_of
 from ...protocol.status import Status
 from ...runtime.lane import Lane
@@ -36,6 +37,15 @@ class Model:
     buffers: Iterable[str] = ()
     frozen: dict[str, str] | None = None
     aliases: dict[str, str] = field(default_factory=dict)
+
+
+class HoldUp(NamedTuple):
+    """The other workers that a blocking call keeps from pushing, each as its state and sender."""
+
+    surely: list[tuple[int, int]]
+    perhaps: list[tuple[int, int]]  # all of them, assumed once the call has waited `doubt_seconds`
+    doubt_seconds: float
+    can_go_on: bool
 
 
 class WorkerCore:
@@ -185,6 +195,30 @@ class WorkerCore:
         waiting = "Waiting up to two minutes for the workers to leave. `syncline status` names them."
         yield from self.links.request(m.Stop(next(self.links.ids)), m.Done, explanation=waiting)
         yield from self.links.until(lambda: not self.links.control.up)
+
+    def holding_up(self, state: OpenState, hold_up: HoldUp, steps: Steps[None]) -> Steps[None]:
+        """Run `steps`. If they `can_go_on` and are in a deadlock, they are cancelled."""
+        links = self.links
+        sender = state.inflight.sender
+        blocked = self._calls.current
+
+        def tell(holds: list[tuple[int, int]], seconds: float) -> Steps[None]:
+            message = m.Blocked(next(links.ids), sender, holds, hold_up.can_go_on)
+            with suppress(UnreachableError):
+                yield from links.request(message, m.Done, state.inflight, patience=seconds)
+                self._calls.cancel(blocked)
+
+        def listen() -> Steps[None]:
+            if hold_up.surely != hold_up.perhaps:
+                yield from tell(hold_up.surely, hold_up.doubt_seconds)
+            yield from tell(hold_up.perhaps, math.inf)
+
+        self._calls.start(listening := Call(listen(), lambda *_: None, timed=False))
+        try:
+            yield from steps
+        finally:
+            self._calls.cancel(listening)
+            links.control.send(m.Blocked(next(links.ids), sender))
 
     def abandon(self, state: OpenState) -> None:
         self._states.pop(state.inflight.sender, None)

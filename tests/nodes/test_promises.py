@@ -1,5 +1,6 @@
 """The promises that are about time, shown on the real cores with a hand-set clock."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -11,7 +12,8 @@ from syncline.nodes.worker.calls import Cancelled
 from syncline.nodes.worker.core import Model
 from syncline.protocol import layout
 from syncline.protocol.errors import LimitError, StateLostError, StorageError, UnreachableError
-from syncline.protocol.messages import Leave
+from syncline.protocol.frames import decode
+from syncline.protocol.messages import Fetch, Leave, Look
 
 
 @pytest.fixture
@@ -285,6 +287,27 @@ def test_a_worker_that_slept_through_many_versions_drops_its_delta_and_says_so(
     assert ("17 versions behind, so it was dropped, and version 17 was loaded" in caplog.text) == dropped
 
 
+@pytest.mark.parametrize(
+    "options, pause, interval",
+    [({}, 130, 20), ({"grace": 5}, 30, 30), ({"mode": "async"}, 130, 60)],
+    ids=["after a pause", "slower than the grace", "async"],
+)
+def test_a_slow_worker_loses_one_delta_at_most(world, caplog, options, pause, interval):
+    fast, slow = members(world, "ab", rule="sum", **options)
+
+    def train(member, step, pauses):
+        model = w(0)
+        for seconds in pauses:
+            yield seconds
+            model["w"] += step
+            yield member.state.sync(model, drop_if_stale=True)
+
+    fast.follow(train(fast, 0, itertools.repeat(1)))
+    world.wait(slow.follow(train(slow, 1, [pause + 20] + [interval] * 5)), 1000)
+    assert caplog.text.count("so it was dropped") == 1
+    assert slow.value() == 5
+
+
 def test_a_copy_that_differs_from_the_brokers_is_logged_and_mended(world, caplog):
     a, model = Member(world, "a", size=256, codec="q8"), noise(0, 256)
     world.wait(a.sync(model))
@@ -467,6 +490,48 @@ def test_a_shard_that_is_down_stalls_the_run_is_named_and_loses_nothing(sharded,
     sharded.start_broker(1)
     assert sharded.wait(pushed, 2) == 2
     assert list(a.do(a.state.pull())["w"]) == [11] * 4
+
+
+def test_a_state_wholly_on_the_leader_needs_no_other_shard(sharded):
+    a = Member(sharded, "a", size=1, timeout=5)
+    sharded.brokers[1].kill()
+    sharded.clock.run(60)
+    assert a.do(a.state.push(w(1, 1)), 1) == 1
+    b = Member(sharded, "b", size=1, timeout=5)
+    pushed = b.start(b.state.sync(model := w(4, 1)))
+    sharded.clock.run(60)  # a wait for a worker is no outage
+    sharded.network.connections_of(b)[0].cut()
+    a.do(a.state.push(w(1, 1)), 2)
+    assert (sharded.wait(pushed), model["w"][0]) == (2, 3)
+
+
+def test_a_worker_with_an_init_does_not_ask_for_one(world, caplog):
+    world.network.bytes_per_second["a"] = 20_000
+    a, b = Worker(world, "a"), Worker(world, "b")
+    a.start(a.core.open("model", Model(w(0, 100_000)), {}, {}))
+    world.clock.run(1)
+    b.open("model", w(0, 100_000))
+    assert "another worker is sending its first values" in caplog.text and "`init`" not in caplog.text
+
+
+def test_a_close_during_an_outage_ends_soon_and_says_what_is_lost(world, caplog):
+    a = Member(world, "a", codec="q4")
+    a.do(a.state.push(noise(0)))
+    world.brokers[0].kill()
+    assert seconds_until(world, a.start(a.core.close())) < 7
+    assert "without what its codec had held back" in caplog.text
+
+
+def test_a_watcher_takes_the_version_from_the_announcement(world):
+    a, watcher = Member(world, "a"), Worker(world, "watcher")
+    watching = watcher.start(watcher.do(watcher.core.observe("model")).next_after(0))
+    world.clock.run(0.1)
+    sent = []
+    world.network.tap = lambda pipe, frame: sent.append(type(decode(frame))) or [frame]
+    world.set(world.clock.random, "random", lambda: 0.0)  # so that the announcement is not lost
+    a.push()
+    assert world.wait(watching, 0.5).version == 1
+    assert Fetch in sent and Look not in sent
 
 
 def test_shards_that_leave_because_of_a_stop_are_not_reported_lost(sharded, caplog):

@@ -21,6 +21,7 @@ from ..peer import Peer
 from .announcer import Announcer
 from .catalog import Catalog
 from .claims import Claims
+from .deadlocks import Deadlocks
 from .log import Follower, Log
 from .roster import Sender
 from .shutdown import Duty, Shutdown
@@ -70,6 +71,7 @@ class Leader:
         self._announcer = Announcer(host, log, announce, self._announced)
         self.shutdown = Shutdown(host, log, stopped)
         self._catalog = Catalog(host, log, limits, room, self._lead)
+        self._deadlocks = Deadlocks(host, self._catalog.by_key)
 
     @property
     def states(self) -> dict[str, LedState]:
@@ -161,7 +163,7 @@ class Leader:
         client = self.clients[peer.hello.client]
         if peer.hello.operator and not isinstance(message, m.AskStatus | m.Stop):
             raise ProtocolError(f"A link for status and stop carries no {type(message).__name__}.")
-        if isinstance(message, m.Push | m.Fetch | m.Skip | m.Finish | m.Close):
+        if isinstance(message, m.Push | m.Fetch | m.Skip | m.Blocked | m.Finish | m.Close):
             if sender := client.senders.get(message.sender):
                 self._from_sender(client, sender, message)
             elif isinstance(message, m.Close | m.Finish):
@@ -188,7 +190,10 @@ class Leader:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
 
     def _from_sender(
-        self, client: Caller, sender: Sender, message: m.Push | m.Fetch | m.Skip | m.Finish | m.Close
+        self,
+        client: Caller,
+        sender: Sender,
+        message: m.Push | m.Fetch | m.Skip | m.Blocked | m.Finish | m.Close,
     ) -> None:
         state = sender.state
         if isinstance(message, m.Push):
@@ -199,6 +204,8 @@ class Leader:
             self.log.order(m.Order(None, [m.Serve(client.peer.hello.client, state.key, message)]))
         elif isinstance(message, m.Skip):
             state.skip(sender.id)
+        elif isinstance(message, m.Blocked):
+            self._deadlocks.note(state, message)
         elif isinstance(message, m.Finish):
             state.finish(sender, message)
         else:
@@ -216,6 +223,7 @@ class Leader:
 
     def _detach(self, client: Caller, sender: Sender, *, clean: bool, returning: bool = False) -> None:
         del client.senders[sender.id]
+        self._deadlocks.forget(sender.id)
         sender.state.detach(sender, clean=clean, returning=returning)
         if not clean:  # if it comes back, its counters must not have fallen
             self._totals[sender.id] = (sender.pushes, sender.samples, sender.namesake)

@@ -60,6 +60,7 @@ class Roster:
     ) -> None:
         self.senders: dict[int, Sender] = {}
         self.finishing: dict[int, Finishing] = {}
+        self.passed_over: set[int] = set()  # members that cannot finish before the others have
         self.stopping = False
         self.active = host.now()  # of the last arrival, version or finish
         self._key = key
@@ -124,6 +125,7 @@ class Roster:
 
     def _leave(self, sender: int) -> None:
         self._absent.pop(sender, None)
+        self.passed_over.discard(sender)
         if sender in self._record.members:
             self._log.append(Leave(self._key, sender))
             self._schedule.leave(sender)
@@ -161,6 +163,9 @@ class Roster:
         self._leave(sender.id)
         self.finishing[sender.id] = Finishing(finish, self.active)
 
+    def holds_up_the_end(self, member: int) -> bool:
+        return bool(self.finishing) and member in self._record.members and member not in self.passed_over
+
     def waiting_for_nobody(self) -> list[int]:
         return [sender for sender, (request, _) in self.finishing.items() if not request.peers]
 
@@ -169,7 +174,7 @@ class Roster:
         if not self.finishing or self.expects_a_restart(now):
             return []
         stuck = not deltas_coming and now >= self.active + max(self._settings.grace, self._liveness)
-        if self._record.members and not stuck:
+        if not (stuck or self._record.members.keys() <= self.passed_over):
             return []
         return [
             sender

@@ -17,7 +17,7 @@ class Member:
     clock: int
     weight: float | None = None  # of its latest delta
     lag: int = 0  # how many versions behind that delta was
-    idle: bool = False  # it outlasted the grace, and is not waited for until it pushes
+    idle: bool = False  # it outlasted the grace or is in a deadlock, and is not waited for until it pushes
 
 
 @dataclass
@@ -76,9 +76,12 @@ class Schedule:
     def _slowest_clock(self) -> int:
         return 0
 
+    def go_on_without(self, sender: int) -> None:
+        self.members[sender].idle = True
+
     def _give_up_on_awaited(self) -> None:
         for sender in list(self.awaited()):
-            self.members[sender].idle = True
+            self.go_on_without(sender)
 
     def awaited_names(self) -> list[str]:
         return sorted(self.members[sender].name for sender in self.awaited()) if self.held else []
@@ -118,6 +121,10 @@ class Rounds(Schedule):
         super().withdraw(sender)
         if sender in self.members:
             self._missing.add(sender)
+
+    def go_on_without(self, sender: int) -> None:
+        super().go_on_without(sender)
+        self._stop_awaiting(sender)
 
     def _stop_awaiting(self, sender: int) -> None:
         self._missing.discard(sender)

@@ -172,8 +172,19 @@ class LedState:
             first = 0 if self.record.version == NO_VERSION and not publisher else 1
             self._commit([{sender: 1.0}], max(first, self.record.version + 1))
         else:
+            self._warn_if_passed_over(sender)
             self.schedule.offer(sender, push.weight, self._host.now())
             self.advance()
+
+    def _warn_if_passed_over(self, sender: int) -> None:
+        if sender in self.roster.passed_over:
+            self.roster.passed_over.remove(sender)
+            text = (
+                f"Other workers have closed state {self.record.name!r}, so their models lack what this "
+                "one trains now. They could not wait, since it was waiting for them in another run. "
+                "Close runs in the same order on every worker."
+            )
+            self.roster.tell(sender, Waiting(text))
 
     def _keep_remainder(self, push: Push) -> None:
         del self._offers[push.sender]

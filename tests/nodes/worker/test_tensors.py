@@ -135,3 +135,32 @@ async def test_rows_that_straddle_shards_are_pushed_and_pulled_whole():
         np.add.at(table, indices, values)
         np.testing.assert_array_equal((await a.pull(rows={"t": indices}))["t"], table[indices] + 1)
     np.testing.assert_array_equal(ours, table + 1)
+
+
+@pytest.mark.parametrize("view", [np.transpose, np.flipud, lambda x: x.view(np.int32), lambda x: x[1:]])
+@pytest.mark.parametrize("call", ["sync", "load_base"])
+async def test_two_views_of_one_memory_are_refused_as_join_refuses_them(cluster, call, view):
+    x = np.zeros((3, 3), np.float32)
+    (state,) = await cluster.workers(1, arrays := {"a": x, "b": view(x)}, codec="q8")
+    with pytest.raises(syncline.UsageError, match="different views of the same memory"):
+        await getattr(state, call)(arrays)
+    assert state.version == 0
+
+
+@pytest.mark.parametrize("rule", ["mean", "sum"])
+@pytest.mark.parametrize("dtype", [np.int32, bool])
+async def test_a_constant_exact_tensor_travels_neither_way(cluster, dtype, rule):
+    arrays = {"w": np.zeros(4, np.float32), "table": np.ones(250_000, dtype)}
+    client = await cluster.client()
+    state = await client.open("model", arrays, rule=rule)
+    before = client.bytes_sent + client.bytes_received
+    await state.sync(arrays)
+    assert client.bytes_sent + client.bytes_received - before < 2000
+    assert (await state.pull())["table"].all()
+
+
+async def test_a_worker_that_leaves_an_exact_tensor_alone_still_has_its_say(cluster):
+    states = await cluster.workers(2, {"n": np.array([5, 5])})
+    arrays = [{"n": np.array([5, 5])}, {"n": np.array([3, 8])}]
+    await asyncio.gather(*(state.sync(own) for state, own in zip(states, arrays, strict=True)))
+    assert [own["n"].tolist() for own in arrays] == [[5, 8]] * 2
