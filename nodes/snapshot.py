@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..protocol.layout import Array, Layout
+from ..protocol.messages import Definition
 from .adapters.detect import load_into
 
 
@@ -46,11 +47,25 @@ class Snapshot(Mapping[str, Array]):
 
 
 def snapshot_of(
-    layout: Layout, aliases: Mapping[str, str], masters: list[Array], version: int, weight: float
+    layout: Layout, definition: Definition, masters: list[Array], version: int, weight: float
 ) -> Snapshot:
     with np.errstate(over="ignore"):
         arrays = {
             tensor.name: master.reshape(tensor.shape).astype(tensor.dtype, copy=False)
             for tensor, master in zip(layout.tensors, masters, strict=True)
         }
-    return Snapshot(arrays | {alias: arrays[name] for alias, name in aliases.items()}, version, weight)
+    arrays = with_complex(arrays, definition)
+    tied = {alias: arrays[name] for alias, name in definition.aliases.items()}
+    return Snapshot(arrays | tied, version, weight)
+
+
+def with_complex(arrays: dict[str, Array], definition: Definition) -> dict[str, Array]:
+    """The arrays, with the pairs of reals that stand for complex numbers as those numbers again."""
+    numbers = {}
+    for name in arrays.keys() & definition.complex:
+        if (pairs := arrays[name]).shape[-1:] == (2,):
+            wide = pairs.dtype == np.float64
+            pairs = np.ascontiguousarray(pairs, np.float64 if wide else np.float32)
+            pairs.flags.writeable = False
+            numbers[name] = pairs.view(np.complex128 if wide else np.complex64)[..., 0]
+    return arrays | numbers

@@ -11,6 +11,7 @@ from .status import Status
 
 PROTOCOL = 1
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
+SKETCH_VALUES = 16
 
 Version = Annotated[int, Meta(ge=NO_VERSION, le=2**63 - 1)]
 Label = Annotated[str, Meta(max_length=200)]
@@ -102,6 +103,7 @@ class Definition(Struct):
     digest: int = 0  # of the first values, so that a worker with the same ones downloads nothing
     frozen: dict[str, str] | None = None
     aliases: dict[str, str] = {}
+    complex: list[str] = []  # tensors whose last axis is the two parts of a complex number
 
 
 class Request(Tagged):
@@ -199,6 +201,12 @@ class Waiting(Tagged):
     text: str
 
 
+class Notice(Tagged):
+    """A warning for the worker's log."""
+
+    text: str
+
+
 class Report(Tagged):
     timers: Seconds
     bytes_sent: Count
@@ -271,6 +279,7 @@ class Push(Tagged):
     # A remainder joins no round, and waits in the log for the next version. The rule adds it, or picks among
     # several as it picked among the last round's deltas.
     remainder: Literal["", "added", "picked"] = ""
+    sketch: Annotated[list[float], Meta(max_length=SKETCH_VALUES)] = []  # of its first steps; sent once
 
 
 class Skip(Tagged):
@@ -417,7 +426,7 @@ class Inspected(Tagged):
 Message = (
     Hello | Welcome | Ping | Bye
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
-    | Done | Opened | Versions | StatusReply | Lost | Waiting | Report | Announce
+    | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
     | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
     | Logged | Order | Staged | Inspected
 )  # fmt: skip

@@ -90,6 +90,13 @@ def _save(snapshot: "Snapshot", name: str, path: Path) -> None:
     # safetensors scrambles any other order without an error. A tied tensor is written under each of its
     # names, which is what a strict load_state_dict needs.
     tensors = {tensor: np.asarray(array, order="C") for tensor, array in snapshot.items()}
+    for tensor, array in tensors.items():
+        if array.dtype == np.complex128:
+            tensors[tensor] = array.astype(np.complex64)
+            logging.getLogger("syncline").warning(
+                "safetensors has no complex128, so %r is rounded to complex64. A snapshot keeps every bit.",
+                tensor,
+            )
     metadata = {
         "format": "pt",
         "state": name,

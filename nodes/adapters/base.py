@@ -3,15 +3,17 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, MutableMapping
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ...protocol.errors import MismatchError, UsageError
 from ...protocol.layout import specs_of
 from ...protocol.overlap import refuse_shared_memory
+from .operations import Operations, as_pairs, is_float
+from .selection import Selection
 
 log = logging.getLogger("syncline")
 
@@ -21,11 +23,21 @@ Arrays = dict[str, NDArray[Any]]
 class Adapter(ABC):
     """One model. `read` looks its tensors up afresh each time, since training code may replace them."""
 
+    operations = Operations()
+
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.buffers: list[str] = []
+        self.exclude = Selection("exclude")
+        self.include = Selection("include")
+        # `check` sorts the names:
+        self.weights: list[str] = []  # floats that travel as deltas
+        self.buffers: list[str] = []  # floats that travel by value
+        self.complex: list[str] = []  # those of both that travel as pairs of reals
         self.aliases: dict[str, str] = {}
-        self.replicated = False  # other processes hold copies of the model and step in lock-step with it
+        self.frozen: list[str] = []  # they do not travel, and so must not change
+        self.excluded: set[str] = set()
+        self._forms: dict[str, tuple[Any, Any]] = {}
+        self._descriptions: dict[str, str] = {}
 
     @abstractmethod
     def check(self) -> None:
@@ -34,6 +46,10 @@ class Adapter(ABC):
     @abstractmethod
     def read(self) -> Arrays:
         """The tensors that travel: the model's own memory, or copies that `write` puts back."""
+
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Any]:
+        """All of the model's tensors, as its framework holds them. Nothing is copied."""
 
     @abstractmethod
     def load(self, values: Mapping[str, NDArray[Any]]) -> None:
@@ -49,6 +65,39 @@ class Adapter(ABC):
         """What must be equal on all workers but does not travel."""
         return {}
 
+    def how_to_send(self, name: str) -> str:
+        """The remedy for a frozen tensor that changes."""
+        return f"To average it like a buffer, pass include=[{name!r}] to join()."
+
+    def fix_forms(self, travelling: Mapping[str, Any]) -> None:
+        self._forms = {name: (tensor.shape, tensor.dtype) for name, tensor in travelling.items()}
+        self._descriptions = {name: describe(tensor) for name, tensor in travelling.items()}
+
+    def require_same_forms(self, tensors: Mapping[str, Any]) -> None:
+        for name, form in self._forms.items():
+            tensor = tensors.get(name)
+            if tensor is None or (tensor.shape, tensor.dtype) != form:
+                found = "nothing" if tensor is None else describe(tensor)
+                if found != self._descriptions[name]:  # the byte order is free to change
+                    raise MismatchError(
+                        f"The model's {name!r} changed after join(), from {self._descriptions[name]} to "
+                        f"{found}. Resize or convert it before join(), or keep it each worker's own with "
+                        f"exclude=[{name!r}]."
+                    )
+
+    def watch_loads(self) -> None:  # noqa: B027
+        """From now until `close`, notice what `loaded_by_script` reports."""
+
+    def loaded_by_script(self) -> list[str]:
+        """The weights that the framework's own loading has changed since the last call."""
+        return []
+
+    def release(self) -> None:  # noqa: B027
+        """The sync is over, and the script may replace tensors again."""
+
+    def close(self) -> None:  # noqa: B027
+        """Leave nothing of syncline in the model."""
+
     def has_weights(self) -> bool:
         """False for a model that learns its shapes from its first batch and has not seen one."""
         return True
@@ -57,6 +106,14 @@ class Adapter(ABC):
         """What such a model's weights were before that batch, if that is known."""
         return None
 
+    def replica(self) -> int | None:
+        """This process's number, if others hold copies of the model and step in lock-step with it."""
+        return None
+
+    @cached_property
+    def replicated(self) -> bool:
+        return self.replica() is not None
+
     def any_replica(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any replica. All replicas must call this at the same step."""
         return list(flags)
@@ -64,22 +121,40 @@ class Adapter(ABC):
 
 class DictAdapter(Adapter):
     def check(self) -> None:
+        if not self.model:
+            raise UsageError("The model is an empty dict. Put its arrays in it before join().")
+        names = [str(name) for name in self.model]
+        self.include.among(names)
+        self.excluded = self.exclude.among(names)
+        excluded = {id(self.model[name]) for name in self.model if name in self.excluded}
+        self.excluded |= {name for name, array in self.tensors().items() if id(array) in excluded}
         arrays, self.aliases = self._distinct()
         if not arrays:
-            raise UsageError("The model is an empty dict. Put its arrays in it before join().")
-        specs_of(arrays)  # so that a script that trains alone meets a bad name or dtype too
+            raise UsageError("exclude= names every array of the model. Leave it something to train.")
+        self.fix_forms(arrays)
+        self.complex = [name for name, array in arrays.items() if array.dtype.kind == "c"]
+        self.weights = [name for name, array in arrays.items() if is_float(as_pairs(array))]
+        specs_of(self.read())  # so that a script that trains alone meets a bad name or dtype too
+
+    def tensors(self) -> Arrays:
+        return {name: array for name, array in self.model.items() if isinstance(array, np.ndarray)}
 
     def read(self) -> Arrays:
         arrays, aliases = self._distinct()
         if changed := aliases.items() ^ self.aliases.items():
             raise retied_error(*min(changed))
-        return arrays
+        self.require_same_forms(arrays)
+        if added := arrays.keys() - self._forms.keys():
+            raise MismatchError(
+                f"The model got {min(added, key=str)!r} after join(). Finish building it before join()."
+            )
+        return {name: as_pairs(array) for name, array in arrays.items()}
 
     def _distinct(self) -> tuple[Arrays, dict[str, str]]:
         arrays: Arrays = {}
         aliases: dict[str, str] = {}
         owners: dict[object, str] = {}
-        for name in sorted(self.model, key=str):
+        for name in sorted(self.model.keys() - self.excluded, key=str):
             array = self._array(name)
             place = (array.ctypes.data, array.shape, array.strides, array.dtype) if array.size else name
             owner = owners.setdefault(place, name)
@@ -94,7 +169,7 @@ class DictAdapter(Adapter):
         arrays = {name: self._array(name) for name in self.model}
         check_loadable(values, arrays, trained=arrays)
         for name, value in values.items():
-            np.copyto(arrays[name], value, casting="unsafe")
+            np.copyto(as_pairs(arrays[name]), as_pairs(value), casting="unsafe")
 
     def _array(self, name: str) -> NDArray[Any]:
         array = self.model[name]
@@ -121,7 +196,7 @@ def check_loadable(
                 f"The snapshot has {name!r}, but this model does not. Build the model that was trained."
             )
         tensor = tensors[name]
-        if tuple(tensor.shape) != value.shape or _is_float(tensor) != _is_float(value):
+        if _as_reals(tensor) != _as_reals(value):
             raise MismatchError(
                 f"The snapshot has {name!r} as {describe(value)}, but this model has {describe(tensor)}. "
                 "Build the model that was trained."
@@ -135,7 +210,8 @@ def check_loadable(
 
 
 def describe(tensor: Any) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    dtype = getattr(tensor.dtype, "name", None) or str(tensor.dtype).removeprefix("torch.")
+    return f"{dtype}{list(tensor.shape)}"
 
 
 def retied_error(name: str, owner: str) -> UsageError:
@@ -144,7 +220,10 @@ def retied_error(name: str, owner: str) -> UsageError:
     )
 
 
-def _is_float(tensor: Any) -> bool:
+def _as_reals(tensor: Any) -> tuple[tuple[int, ...], bool]:
+    """The shape, with complex numbers as pairs, and whether it holds floats."""
     if isinstance(tensor, np.ndarray):
-        return bool(tensor.dtype.kind == "f" or tensor.dtype == ml_dtypes.bfloat16)
-    return bool(tensor.is_floating_point())
+        return as_pairs(tensor).shape, is_float(as_pairs(tensor))
+    if tensor.is_complex():
+        return (*tensor.shape, 2), True
+    return tuple(tensor.shape), bool(tensor.is_floating_point())

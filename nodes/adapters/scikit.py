@@ -13,6 +13,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from ...protocol.errors import MismatchError, UsageError
 from .base import Adapter, Arrays, check_loadable
+from .operations import is_float
 
 # With average=True, coef_ is a view of one of the private arrays. They are written last, so they win.
 _LINEAR_WEIGHTS = (
@@ -48,8 +49,18 @@ class SklearnAdapter(Adapter):
         return getattr(self.model, "coefs_" if self._is_mlp else "coef_", None) is not None
 
     def check(self) -> None:
-        self._copies = {name: array.copy() for name, array in _arrays(self.model).items()}
+        arrays = _arrays(self.model)
+        self.include.among(arrays)
+        self.excluded = self.exclude.among(arrays.keys() - _LABELS)
+        self._copies = {name: array.copy() for name, array in arrays.items() if name not in self.excluded}
+        self.fix_forms(self._copies)
+        self.weights = [
+            name for name, array in self._copies.items() if is_float(array) and name not in _LABELS
+        ]
         self._joined_labels = _describe_labels(self._copies)
+
+    def tensors(self) -> Arrays:
+        return _arrays(self.model)
 
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         # Always compared: a row of coef_ means nothing without its class.
@@ -58,11 +69,13 @@ class SklearnAdapter(Adapter):
     def read(self) -> Arrays:
         arrays = _arrays(self.model)
         _compare_labels("At join() this estimator had", self._joined_labels, arrays)
-        for name, array in arrays.items():
+        for name in arrays.keys() - self.excluded:
+            array = arrays[name]
             if name in self._copies and self._copies[name].shape == array.shape:
                 np.copyto(self._copies[name], array)
             else:
                 self._copies[name] = array.copy()
+        self.require_same_forms(self._copies)
         return self._copies
 
     def untrained(self) -> Arrays | None:
@@ -79,7 +92,7 @@ class SklearnAdapter(Adapter):
         model = self.model if self.has_weights() else self._shaped_like(values)
         arrays = _arrays(model)
         _compare_labels("The snapshot has", _describe_labels(values), arrays)
-        check_loadable(values, arrays, trained=arrays)
+        check_loadable(values, arrays, trained=arrays.keys() - self.exclude.among(arrays))
         _assign(model, values)
         if model is not self.model:
             settings = self.model.get_params(deep=False)

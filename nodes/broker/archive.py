@@ -38,8 +38,9 @@ def read_states(directories: Directories) -> dict[str, Snapshot]:
                 masters = [
                     _gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors
                 ]
-                aliases = record.definition.aliases
-                states[record.name] = snapshot_of(layout, aliases, masters, record.version, record.weight)
+                states[record.name] = snapshot_of(
+                    layout, record.definition, masters, record.version, record.weight
+                )
     return states
 
 

@@ -26,6 +26,7 @@ from ..worker.links import Links
 from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .cadence import Cadence
+from .model import JoinedModel
 from .siblings import Sibling
 from .tally import Tally
 
@@ -50,6 +51,7 @@ class RunSettings:
     check_frozen: bool
     wait: bool
     options: dict[str, Any]
+    optimizers: list[object]
 
 
 class RunPhase(Enum):
@@ -77,6 +79,7 @@ class Run:
         self._thread: ClientThread  # while JOINED
         self._links: Links  # while JOINED
         self._state: OpenState  # while JOINED
+        self._model: JoinedModel  # while JOINED
         self._version = 0
         self._weight = 0.0
         if self._phase is RunPhase.ALONE:
@@ -112,6 +115,8 @@ class Run:
             self._sibling.note_use()
             stopping = self._links.stopping
             arrived = self._state.base.can_land
+            if self._model.wants_step:
+                self._model.step()
         if self._adapter.replicated:
             # Replicas that synced at different steps would wait for each other's gradients for ever.
             if self._cadence.steps % _REPLICA_STEPS and not self._cadence.enough_steps():
@@ -144,12 +149,16 @@ class Run:
         try:
             if self._phase is RunPhase.UNSHAPED:
                 self._open_if_possible(after_first_batch=True)
+            if self._phase is RunPhase.JOINED:
+                self._model.checks.begin_closing()
             waits = self._settings.wait if wait is None else wait
             try:
                 self._end(waits, can_go_on=True)
             except Cancelled:
                 self._sibling.push_the_others()
                 self._end(waits, can_go_on=False)
+            if self._phase is RunPhase.JOINED:
+                self._model.checks.end_closing()
         finally:
             self._leave()
 
@@ -195,8 +204,13 @@ class Run:
         frozen = adapter.fingerprints(settings.check_frozen)
         compared = {name: text for name, text in frozen.items() if text is not None}
         model = Model(
-            arrays, adapter.buffers, compared if compared == frozen else None, dict(adapter.aliases)
+            arrays,
+            adapter.buffers,
+            compared if compared == frozen else None,
+            dict(adapter.aliases),
+            adapter.complex,
         )
+        self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
         defaults = {"workers": world_size(), **_DEFAULTS}
         self._thread = thread = ClientThread(settings.address, None, None)
         try:
@@ -208,6 +222,7 @@ class Run:
             thread.block(self._noting_the_version(self._state.load_base(arrays)))
             if untrained is None or self._version > 0:  # otherwise the first batch is part of the first delta
                 adapter.write()
+            self._model.note_joined(arrays)
         except BaseException:
             thread.close().result()
             raise
@@ -241,7 +256,7 @@ class Run:
                 self._weight += self._tally.samples
                 self._tally.clear()
             elif overlap:
-                self._thread.block(self._syncing(loss, True, self._adapter.read()))
+                self._thread.block(self._syncing(loss, True, self._model.read(self._tally.all_steps)))
             else:
                 self._with_arrays(partial(self._syncing, loss, False), can_go_on)
         finally:
@@ -250,8 +265,11 @@ class Run:
     def _syncing(self, loss: float | None, overlap: bool, arrays: Arrays) -> Steps[None]:
         """A delta that has left commits even if nobody waits for it, so its samples must not go again."""
         unsent = self._state.inflight.seq
+        sketch = self._model.checks.take_sketch()
         try:
-            yield from self._state.sync(arrays, self._tally.weight, loss, overlap=overlap, drop_if_stale=True)
+            yield from self._state.sync(
+                arrays, self._tally.weight, loss, overlap=overlap, drop_if_stale=True, sketch=sketch
+            )
         except (RefusedError, UsageError):
             unsent = self._state.inflight.seq
             raise
@@ -259,20 +277,24 @@ class Run:
             if self._state.inflight.seq != unsent:
                 self._tally.clear()
 
-    def _with_arrays(self, steps: Callable[[Arrays], Steps[object]], can_go_on: bool) -> None:
+    def _with_arrays(
+        self, steps: Callable[[Arrays], Steps[object]], can_go_on: bool, afresh: bool = False
+    ) -> None:
         """Lend the model's arrays to the client's thread, and put back whatever it did to them.
 
         If the caller `can_go_on` without the result, a deadlock between its runs raises `Cancelled`.
         """
         self._sibling.note_use()
-        call = self._noting_the_version(steps(self._adapter.read()))
+        arrays = self._model.lend(self._tally.all_steps)
+        call = self._noting_the_version(steps(arrays))
         if hold_up := self._sibling.hold_up(can_go_on):
             call = self._thread.core.holding_up(self._state, hold_up, call)
         try:
             self._thread.block(call)
-            self._adapter.write()
+            self._model.take_back(arrays, afresh)
         except BaseException:
-            self._adapter.write()  # the base may have moved, or the first write been cut short
+            # The base may have moved, or the first try been cut short.
+            self._model.take_back(arrays, afresh)
             raise
 
     def _noting_the_version(self, steps: Steps[object]) -> Steps[None]:
@@ -289,14 +311,14 @@ class Run:
         self._push_the_rest(can_go_on)
         if self._phase is RunPhase.JOINED:
             peers = int(self._settings.options.get("workers", world_size())) if waits else 0
-            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on)
+            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on, afresh=True)
 
     def _push_the_rest(self, can_go_on: bool) -> None:
         """Whatever changed the model counts, so that the end does not depend on where the last sync fell."""
         self._land(can_go_on)
         joined = self._phase is RunPhase.JOINED
         if self._tally.steps or (
-            joined and self._thread.block(self._state.has_changed(self._adapter.read()))
+            joined and self._thread.block(self._state.has_changed(self._model.read(self._tally.all_steps)))
         ):
             self._push(overlap=False, can_go_on=can_go_on)
 
@@ -315,8 +337,9 @@ class Run:
         if joined:
             self._on_drop.detach()
             self._sibling.leave()
+            self._adapter.close()
             self._thread.close().result()
-            del self._thread, self._state, self._links  # the base is as large as the model
+            del self._thread, self._state, self._links, self._model  # the base is as large as the model
 
     def _refuse_forked_child(self) -> None:
         if os.getpid() != self._process:

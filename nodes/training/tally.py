@@ -16,6 +16,7 @@ class Tally:
     def __init__(self) -> None:
         self.steps = 0
         self.samples = 0.0
+        self._earlier_steps = 0
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
 
     def count(self, samples: Any, loss: Any) -> None:
@@ -25,6 +26,10 @@ class Tally:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
         self.samples += samples  # first, or an interrupt here would leave a delta of no weight
         self.steps += 1
+
+    @property
+    def all_steps(self) -> int:
+        return self._earlier_steps + self.steps
 
     @property
     def weight(self) -> float:
@@ -40,6 +45,7 @@ class Tally:
         return sum(loss / len(finite) for loss in finite) if finite else None
 
     def clear(self) -> None:
+        self._earlier_steps += self.steps
         self.steps = 0
         self.samples = 0.0
 

@@ -37,6 +37,7 @@ class Model:
     buffers: Iterable[str] = ()
     frozen: dict[str, str] | None = None
     aliases: dict[str, str] = field(default_factory=dict)
+    complex: list[str] = field(default_factory=list)
 
 
 class HoldUp(NamedTuple):
@@ -109,7 +110,7 @@ class WorkerCore:
         digest = yield from self._calls.compute(self._lane, partial(fingerprint, tensors, arrays), elements)
         if isinstance(digest, Error):
             raise digest
-        return arrays, m.Definition(specs, defaults, digest, model.frozen, model.aliases)
+        return arrays, m.Definition(specs, defaults, digest, model.frozen, model.aliases, model.complex)
 
     def _open(
         self, name: str, role: m.Role, options: m.Options, definition: m.Definition | None, wait: bool = True

@@ -243,7 +243,7 @@ class Links:
         elif isinstance(message, m.Lost):
             if opening := self.openings.get(message.sender):
                 opening.lose(message.text)
-        elif isinstance(message, m.Waiting):
+        elif isinstance(message, m.Waiting | m.Notice):
             logger.warning("%s", message.text)
         elif isinstance(message, m.Welcome) and link is self.control:
             self.welcome = message

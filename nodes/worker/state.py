@@ -1,7 +1,7 @@
 """The calls on one opened state. They are pure: the client's thread and the simulator both drive them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from ...protocol.errors import Error, UsageError
 from ...protocol.layout import Array, Layout
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
-from ..snapshot import Snapshot, snapshot_of
+from ..snapshot import Snapshot, snapshot_of, with_complex
 from .base import Base, SyncPhase
 from .calls import Condition, Steps, Turns
 from .delta import Delta
@@ -44,7 +44,7 @@ class OpenState:
         self._links = links
         self._transfers = Transfers(links, self.inflight, self.layout, self.settings)
         self.base = Base(self._transfers, self.layout, self.settings, opened)
-        self._aliases = opened.definition.aliases
+        self._definition = opened.definition
         self._writers = Turns()
         self._readers = Turns()
         self._remainders = PushRemainders()
@@ -107,6 +107,7 @@ class OpenState:
         *,
         overlap: bool = False,
         drop_if_stale: bool = False,
+        sketch: Iterable[float] = (),
     ) -> Steps[int]:
         """With `overlap`, returns once the delta is encoded; `land` does the rest."""
         with self._writers.queued() as my_turn, ExitStack() as held:
@@ -121,6 +122,7 @@ class OpenState:
             self._links.calls.enter("encode")
             push = self.inflight.next_push(weight)
             push.loss = loss
+            push.sketch = list(sketch)
             push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
             self._last_synced = None
             yield from self.base.send(push, overlap)
@@ -235,7 +237,9 @@ class OpenState:
             if self.base.phase is SyncPhase.MISSING and self.inflight.role == "worker":
                 yield from self.base.take(replica.fork())
             masters = list(replica.share())
-            build = partial(snapshot_of, self.layout, self._aliases, masters, replica.version, replica.weight)
+            build = partial(
+                snapshot_of, self.layout, self._definition, masters, replica.version, replica.weight
+            )
             casts = sum(tensor.size for tensor in self.layout.tensors if tensor.narrow)
             return (yield from self._links.calls.compute(self._transfers.lane, build, casts))
 
@@ -252,7 +256,9 @@ class OpenState:
         finally:
             self.inflight.abandon(fetched)
         assert fetched.answer
-        return Snapshot(fetched.arrays(), fetched.version, fetched.answer.weight)
+        return Snapshot(
+            with_complex(fetched.arrays(), self._definition), fetched.version, fetched.answer.weight
+        )
 
     def next_after(self, version: int) -> Steps[Snapshot | None]:
         """The newest version once it is above `version`, or None when no other will come."""

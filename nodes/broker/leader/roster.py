@@ -34,6 +34,8 @@ class Sender:
     samples: float = 0.0
     namesake: int | None = None  # given when a status first lists it
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
+    sketch: list[float] = field(default_factory=list)
+    has_twin: bool = False
 
 
 class Finishing(NamedTuple):

@@ -31,6 +31,7 @@ from .ending import Ending
 from .log import Log
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Shares, listed, schedule_for
+from .twins import compare_sketches
 
 ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender has gone
 STALE_ROUNDS = 16
@@ -110,6 +111,7 @@ class LedState:
             return
         is_stale = offer.push is None and self._is_stale(push)
         offer.push = push
+        compare_sketches(self.roster, sender, push.sketch)
         if push.sender in self.schedule.held:
             return
         if not 0 <= push.weight <= MAX_MAGNITUDE:

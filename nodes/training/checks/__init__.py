@@ -1,0 +1,1 @@
+"""Checks that say when the script and syncline disagree about the weights. They only ever warn."""

@@ -1,0 +1,119 @@
+"""Runs the checks around each sync, and lets each speak once."""
+
+import logging
+from collections.abc import Mapping
+from enum import Enum, auto
+
+import numpy as np
+
+from ...adapters.base import Adapter, Arrays
+from ...adapters.optimizers import Copies
+from .replaced import Replaced
+from .sketch import Sketch
+from .trail import Sampler, Stretch, Trail, norm
+from .undone import Undone
+from .unsent import Unsent
+
+log = logging.getLogger("syncline")
+
+_REPLACED = (
+    "The weights were replaced after join(), as by loading a checkpoint, and the jump reaches every worker "
+    "as if it were training. join() has loaded the newest version already: load a checkpoint before join(), "
+    "or after the run is closed. With Trainer, drop resume_from_checkpoint."
+)
+_NOT_KEPT = (
+    "The weights were replaced just before the run closed, as by restoring the best ones, but the final "
+    "model is not those: closing merged them with the other workers' and loaded the result. Restore them "
+    "after the `with` block, or after close()."
+)
+
+
+class Finding(Enum):
+    UNDONE = auto()
+    REPLACED = auto()
+    UNSENT = auto()
+
+
+class Checks:
+    """Sees a sample of the weights each time before syncline moves them (`found`), and after (`left`)."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        arrays: Arrays,
+        fingerprints: Mapping[str, str | None],
+        copies: Copies,
+    ) -> None:
+        """Made before `join` loads the newest version."""
+        self._adapter = adapter
+        self._sampler = Sampler(adapter, arrays)
+        self._trail = Trail(self._sampler.read(arrays))
+        self._undone = Undone(adapter, self._sampler, self._trail, copies)
+        self._replaced = Replaced(self._trail)
+        self._unsent = Unsent(adapter, fingerprints)
+        self._sketch = Sketch(self._sampler)
+        self._unsent_sketch: list[float] = []
+        self._said: set[Finding] = set()
+        self._steps = 0  # of the run, when the model was last found
+        self._closing = False
+        self._restored: Stretch | None = None
+
+    @property
+    def wants_step(self) -> bool:
+        return self._sketch.wants_step or self._probes
+
+    @property
+    def _probes(self) -> bool:
+        return Finding.UNDONE not in self._said and self._undone.wants_step
+
+    def step(self) -> None:
+        if self._sketch.wants_step:
+            self._sketch.step()
+        if self._probes:
+            self._undone.step()
+
+    @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
+    def found(self, arrays: Arrays, steps: int) -> None:
+        stretch = self._trail.stretch_to(self._sampler.read(arrays), steps - self._steps)
+        loaded = self._adapter.loaded_by_script()
+        if not (stretch.steps or stretch.length or loaded):  # as between a landing and the next push
+            return
+        self._steps = steps
+        # DDP replicas take the same steps on purpose, so the first speaks for them all.
+        if (sketch := self._sketch.judge(stretch, self._closing)) and not self._adapter.replica():
+            self._unsent_sketch = sketch
+        if Finding.UNSENT not in self._said:
+            self._say(Finding.UNSENT, self._unsent.judge())
+        if Finding.UNDONE not in self._said:
+            self._say(Finding.UNDONE, self._undone.judge(stretch))
+        if self._closing and (loaded or self._replaced.judge_last(stretch)):
+            self._restored = stretch
+        elif loaded or self._replaced.judge(stretch):
+            self._say(Finding.REPLACED, _REPLACED)
+        self._trail.add(stretch)
+
+    def left(self, arrays: Arrays) -> None:
+        self._trail.leave_at(self._sampler.read(arrays))
+
+    def take_sketch(self) -> list[float]:
+        sketch = self._unsent_sketch
+        self._unsent_sketch = []
+        return sketch
+
+    def begin_closing(self) -> None:
+        self._closing = True
+
+    @np.errstate(all="ignore")
+    def end_closing(self) -> None:
+        if restored := self._restored:
+            if norm(self._trail.loaded - restored.end) > self._sampler.epsilon * 4 * norm(restored.end):
+                log.warning(_NOT_KEPT)
+            else:
+                self._say(Finding.REPLACED, _REPLACED)
+        if Finding.UNSENT not in self._said:
+            self._say(Finding.UNSENT, self._unsent.judge_in_full())
+
+    def _say(self, finding: Finding, text: str | None) -> None:
+        if text and finding not in self._said:
+            self._said.add(finding)
+            log.warning("%s", text)

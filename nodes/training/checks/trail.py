@@ -1,0 +1,98 @@
+"""A few hundred of the weights, and where they have been."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...adapters.base import Adapter, Arrays
+from ...adapters.operations import Sample, positions
+
+_TENSORS = 12
+_VALUES = 384
+_POINTS = 64
+
+Picked = list[Any]  # a sample that may still be on a device
+
+
+class Sampler:
+    """Reads the same places each time, from the arrays of a sync or from the model itself."""
+
+    def __init__(self, adapter: Adapter, arrays: Arrays) -> None:
+        self._adapter = adapter
+        tensors = adapter.tensors()
+        floats = adapter.operations.floats
+        names = [name for name in adapter.weights if arrays[name].size and floats(tensors[name]) is not None]
+        names = [names[index] for index in positions(len(names), _TENSORS)]
+        self._count = _VALUES // max(1, len(names))
+        self._places = {name: positions(arrays[name].size, self._count) for name in names}
+        self._shapes = {name: tensors[name].shape for name in names}
+        self.epsilon = max((adapter.operations.epsilon(floats(tensors[name])) for name in names), default=0.0)
+        self.pick()  # so that a step finds the places on the device already
+
+    def read(self, arrays: Arrays) -> Sample:
+        parts = [arrays[name].flat[places] for name, places in self._places.items()]
+        return np.concatenate(parts, dtype=np.float64, casting="unsafe") if parts else np.empty(0)
+
+    def pick(self) -> Picked | None:
+        """Between syncs. It never waits for a device. None if the model is no longer the one that joined."""
+        operations = self._adapter.operations
+        tensors = self._adapter.tensors()
+        picked = []
+        for name, shape in self._shapes.items():
+            view = operations.floats(tensors[name]) if name in tensors else None
+            if view is None or tensors[name].shape != shape:
+                return None
+            picked.append(operations.pick(view, self._count))
+        return picked
+
+    def fetch(self, picked: Picked) -> Sample:
+        return np.concatenate([np.empty(0), *map(self._adapter.operations.fetch, picked)])
+
+
+@dataclass
+class Stretch:
+    """What the script did to the model between two of syncline's looks."""
+
+    start: Sample
+    end: Sample
+    steps: int
+    change: Sample
+    length: float
+
+
+class Trail:
+    """`stretches[-1].end` is where syncline last found the model, and `loaded` is where it left it."""
+
+    def __init__(self, own: Sample) -> None:
+        self.joined = own
+        self.loaded = own
+        self.correction = np.zeros_like(own)  # what syncline added after the last stretch
+        self.stretches: deque[Stretch] = deque(maxlen=8)
+        self.points = [own]  # oldest first, and thinned out
+
+    @np.errstate(all="ignore")
+    def leave_at(self, loaded: Sample) -> None:
+        self.loaded = loaded
+        if self.stretches:
+            self.correction = loaded - self.stretches[-1].end
+        else:
+            self.joined = loaded
+
+    def stretch_to(self, end: Sample, steps: int) -> Stretch:
+        change = end - self.loaded
+        return Stretch(self.loaded, end, steps, change, norm(change))
+
+    def add(self, stretch: Stretch) -> None:
+        self.stretches.append(stretch)
+        self.loaded = stretch.end
+        self.correction = np.zeros_like(stretch.end)
+        self.points += [stretch.start, stretch.end]
+        if len(self.points) > _POINTS:
+            del self.points[1 : _POINTS // 2 : 2]
+
+
+def norm(values: Sample) -> float:
+    return math.sqrt(values @ values)

@@ -1,0 +1,65 @@
+"""The script's model, as a run lends it out and takes it back."""
+
+from collections.abc import Sequence
+
+from ..adapters.base import Adapter, Arrays
+from ..adapters.optimizers import Copies
+from .checks.checks import Checks
+
+# Optimizers make their copies in their first steps, and a copy is plainest to see while it is new.
+_FIRST_STEPS = 16
+
+
+class JoinedModel:
+    """Whenever syncline moves the weights, the optimizers' copies move with them, and the checks see it.
+
+    Every such move lies between `lend` and `take_back`. The first is the load at `join`.
+    """
+
+    def __init__(
+        self, adapter: Adapter, optimizers: Sequence[object], arrays: Arrays, frozen: dict[str, str | None]
+    ) -> None:
+        self._adapter = adapter
+        self._copies = Copies(optimizers, adapter)
+        self._looks_left = _FIRST_STEPS if optimizers else 0
+        self.checks = Checks(adapter, arrays, frozen, self._copies)
+        self.wants_step = False  # a plain attribute, since every step reads it
+        self._copies.hold()
+
+    def note_joined(self, arrays: Arrays) -> None:
+        self._copies.follow(afresh=True)
+        self._copies.note_joined()
+        self._adapter.watch_loads()
+        self._note_left(arrays)
+
+    def step(self) -> None:
+        """Needed only while `wants_step`."""
+        if self._looks_left:
+            self._looks_left -= 1
+            self._copies.note_step()
+        self.checks.step()
+        self.wants_step = bool(self._looks_left) or self.checks.wants_step
+
+    def read(self, steps: int) -> Arrays:
+        """For a call that leaves the arrays as they are. `steps` are all that the run has counted."""
+        arrays = self._adapter.read()
+        self.checks.found(arrays, steps)
+        self._adapter.release()
+        return arrays
+
+    def lend(self, steps: int) -> Arrays:
+        arrays = self._adapter.read()
+        self.checks.found(arrays, steps)
+        self._copies.hold()
+        return arrays
+
+    def take_back(self, arrays: Arrays, afresh: bool) -> None:
+        """It is safe to repeat from any point. `afresh` says that the arrays were overwritten."""
+        self._adapter.write()
+        self._copies.follow(afresh)
+        self._note_left(arrays)
+
+    def _note_left(self, arrays: Arrays) -> None:
+        self._adapter.release()
+        self.checks.left(arrays)
+        self.wants_step = bool(self._looks_left) or self.checks.wants_step
