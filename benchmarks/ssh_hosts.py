@@ -123,6 +123,7 @@ class Machine:
         self._mounts = os.readlink(f"/proc/{self._init.pid}/ns/mnt")
         self.start_sshd()
         stack.callback(self.stop_sshd)
+        stack.callback(self.kill_processes)
 
 
 class SshHosts:

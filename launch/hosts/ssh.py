@@ -22,10 +22,12 @@ RETRY_SECONDS = (0.2, 0.4, 0.8, 1.6, 3.2, 3.2, 3.2, 3.2, 3.2)  # at most; each w
 
 _NO_PYTHON = "syncline found no Python"
 _OWN_PYTHON = "give the host python=PATH in a hostfile"
-_CLOSED_AT_ONCE = re.compile(r"_exchange_identification: |Connection (closed|reset) by \S+ port \d+\s*\Z")
-# When a jump host fails, these come before the last line, which only says that the connection closed.
+_CLOSED = re.compile(r"Connection (closed|reset) by \S+ port \d+")
+# These may come before a last line that only says that the connection closed, as when a jump host fails.
 _CAUSES = re.compile(
-    r"^(ssh: |channel \d+: open failed|Host key verification failed|.*Permission denied \().*", re.MULTILINE
+    r"^(ssh: |channel \d+: open failed|Host key verification failed|.*(Permission|Access) denied|"
+    r"Received disconnect).*",
+    re.MULTILINE,
 )
 
 _turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
@@ -80,12 +82,15 @@ async def _in_turn(route: Route, connect: Callable[[None], Awaitable[None]]) -> 
 
 
 def _was_turned_away(stderr: str) -> bool:
-    return bool(_CLOSED_AT_ONCE.search(stderr)) and not _cause(stderr)
+    """Whether sshd hung up before it said anything. A refused login is not tried again: that may lock it."""
+    is_bare = bool(stderr.strip()) and not _CLOSED.sub("", stderr).strip()
+    return is_bare or ("_exchange_identification: " in stderr and not _CAUSES.search(stderr))
 
 
 def _cause(stderr: str) -> str:
-    found = _CAUSES.search(stderr) if _CLOSED_AT_ONCE.search(stderr) else None
-    return found[0].strip() if found else ""
+    line = last_line(stderr)
+    found = _CAUSES.search(stderr) if _CLOSED.match(line) or "_exchange_identification: " in line else None
+    return found[0].strip() if found else line
 
 
 def here_and_at_home(path: str) -> list[str]:
@@ -109,7 +114,7 @@ def _agent_command(host: HostEntry) -> str:
 
 def explain(host: HostEntry, stderr: str) -> str:
     """Why an agent did not start. A banner may come before the line that matters."""
-    line = _cause(stderr) or last_line(stderr)
+    line = _cause(stderr)
     if _NO_PYTHON in line:
         missing = host.python or "python3 on the PATH that ssh gives"
         return f"there is no {missing}. Install it, or {_OWN_PYTHON}."

@@ -89,7 +89,7 @@ def test_hosts_that_share_no_sshd_do_not_wait_for_one_another(hosts):
 
 
 def test_a_failure_on_the_way_is_named(hosts):
-    desk, _, two = hosts
+    desk, one, two = hosts
     two.stop_sshd()
     jumps = ["one", "one:2222", "nobody@one", "round"]
     config = "".join(f"Host node{index}\nHostName two\nProxyJump {hop}\n" for index, hop in enumerate(jumps))
@@ -103,6 +103,7 @@ def test_a_failure_on_the_way_is_named(hosts):
         "a loop",
     ]
     assert all(cause in problem for cause, problem in zip(causes, problems, strict=True)), problems
+    assert one.sshd_log.count("user nobody") == 1, "a refused login was tried again"
 
 
 @pytest.mark.parametrize("broker", [[], ["--broker-host", "hidden"]], ids=["here", "on a host"])
@@ -143,5 +144,3 @@ def test_a_lost_host_is_noticed_though_the_user_has_a_master_to_it(hosts):
             succeeded(on(machine, "nft", wall))
         run.expect(r"Lost one \(Timeout")
         run.expect(r"Lost two \(Timeout")
-    for machine in hosts:
-        machine.kill_processes()
