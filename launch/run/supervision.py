@@ -12,7 +12,7 @@ QUICK_SECONDS = 60.0
 HOST_PATIENCE_SECONDS = 600.0
 STOP_PATIENCE_SECONDS = 60.0
 # Less than the leader's own minute, so that the workers are ended before they lose it and raise.
-STOP_SHARD_PATIENCE_SECONDS = 50.0
+STOP_SHARD_PATIENCE_SECONDS = 45.0
 
 
 class Phase(Enum):

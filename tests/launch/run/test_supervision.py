@@ -128,9 +128,9 @@ def test_a_stop_waits_under_a_minute_for_a_shard_that_is_lost_or_hangs_and_then_
         if is_lost:
             run.lost(shard, now=0)
         run.stopping(now=100, absent=["shard 1 at there"])
-        assert run.ending(now=149) is None
-        assert run.ending(now=150).code == 1
-        assert "Stopped while shard 1" in run.ending(now=150).reason
+        assert run.ending(now=144) is None
+        assert run.ending(now=145).code == 1
+        assert "Stopped while shard 1" in run.ending(now=145).reason
 
 
 def test_a_shard_that_comes_back_during_a_stop_is_restarted_and_the_stop_is_clean():
