@@ -10,6 +10,7 @@ from .layout import Count, TensorSpec
 from .status import Status
 
 PROTOCOL = 1
+REVISION = 1  # rises when a release adds messages. A broker still serves workers of an earlier one.
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
 SKETCH_VALUES = 16
 
@@ -45,6 +46,7 @@ class Hello(Tagged):
     run: Label = ""
     claim: Claim | None = None  # a launcher's
     operator: bool = False  # it will only ask for the status or a stop
+    revision: Count = 0
     # A shard's identity, and how far its log goes:
     store: Label = ""
     cluster: Count = 0
@@ -63,6 +65,7 @@ class Welcome(Tagged):
     shards: list[str | None] = []  # "" is the leader itself; None has not been seen yet
     announce: str = ""
     stopping: bool = False
+    revision: Count = 0
     claim: Claim | None = None  # the Hello's, as granted
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, ProtocolError, UsageError
 from ...protocol.frames import Frame, encode
-from ...protocol.messages import Found, Hello, Logged, Message, Ping, Report, Room, Upload, Welcome
+from ...protocol.messages import REVISION, Found, Hello, Logged, Message, Ping, Report, Room, Upload, Welcome
 from ...protocol.status import Status
 from ...runtime.host import Host, Progress
 from ...runtime.limits import Limits
@@ -82,7 +82,7 @@ class BrokerCore:
             host, self, host.reply, host.progress, self._traffic, lambda: shard.unwritten_bytes
         )
         self._greeting = Welcome(
-            config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce
+            config.liveness, config.limits.frame_bytes, 0, bool(disk), [], config.announce, revision=REVISION
         )
         self._beats = 0
         self.checkpointer = Checkpointer(shard, tail, disk) if disk else None
@@ -237,7 +237,7 @@ class BrokerCore:
     # For Uplink
 
     def leader_up(self, welcome: Welcome) -> None:
-        self._greeting = Welcome(welcome.liveness, self._config.limits.frame_bytes)
+        self._greeting = Welcome(welcome.liveness, self._config.limits.frame_bytes, revision=REVISION)
 
     def leader_down(self) -> None:
         # Orders may have been lost. Workers that dial again ask again for all that they still need.

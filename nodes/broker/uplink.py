@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, StorageError
 from ...protocol.frames import encode
-from ...protocol.messages import PROTOCOL, Hello, Message, Order, Report, Room, Welcome
+from ...protocol.messages import PROTOCOL, REVISION, Hello, Message, Order, Report, Room, Welcome
 from ...runtime.host import Host
 from ...runtime.net.channel import Traffic
 from ...runtime.net.link import Link
@@ -91,6 +91,7 @@ class Uplink:
         return Hello(
             PROTOCOL,
             "shard",
+            revision=REVISION,
             pid=self._incarnation,
             attempt=self._dials,
             store=self._shard.store,

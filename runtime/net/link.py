@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ...protocol.errors import AuthenticationError, Error, ProtocolError, error_named
 from ...protocol.frames import Frame, decode
-from ...protocol.messages import Bye, Hello, Message, Ping, Welcome
+from ...protocol.messages import REVISION, Bye, Hello, Message, Ping, Welcome
 from ..host import Hangup, Host, Wire
 from .channel import Channel, Traffic
 
@@ -130,6 +130,9 @@ class Link:
             self.reset(fatal=error_named(message.error, message.text) if message.error else None)
         elif not self._channel.heard(message, len(frame)):
             self.reset()
+        elif isinstance(message, Welcome) and message.revision < REVISION:
+            older = f"The broker at {self.address} runs an older syncline. Install the same release on both."
+            self.reset(fatal=ProtocolError(older))
         elif isinstance(message, Welcome) and self._state is LinkState.GREETING:
             self._state = LinkState.UP
             self.welcome = message

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from simulation.world import Worker, World
 
+from syncline.nodes.broker import core as broker_core
+from syncline.nodes.broker import uplink
 from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.worker.calls import Cancelled
 from syncline.nodes.worker.core import Model
 from syncline.protocol import layout
-from syncline.protocol.errors import LimitError, StateLostError, StorageError, UnreachableError
+from syncline.protocol.errors import LimitError, ProtocolError, StateLostError, StorageError, UnreachableError
 from syncline.protocol.frames import decode
 from syncline.protocol.messages import Fetch, Leave, Look
 
@@ -639,6 +641,21 @@ def test_a_leader_restored_from_an_old_copy_conflicts_with_its_shard(sharded, ne
     assert "conflicts with the leader's" in refusal_of_shard(sharded)
     with pytest.raises(StateLostError, match="at version 0, but 3 has been seen"):
         sharded.wait(a.push())
+
+
+def test_a_broker_of_an_older_release_is_an_error():
+    with World() as world:
+        world.set(broker_core, "REVISION", 0)
+        a = Worker(world.start_brokers(), "a")
+        with pytest.raises(ProtocolError, match="older syncline"):
+            a.open("model", w(0))
+
+
+def test_a_shard_of_an_older_release_is_an_error():
+    with World(shards=2) as world:
+        world.set(uplink, "REVISION", 0)
+        world.start_brokers().clock.run(1)
+        assert "different releases" in str(world.brokers[1].error)
 
 
 def test_a_shard_of_another_run_is_an_error(sharded):

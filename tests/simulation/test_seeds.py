@@ -15,12 +15,12 @@ from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
-from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.worker.download import Download
 from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
 from syncline.nodes.worker.remainders import Handover, Reweighing
 from syncline.nodes.worker.sync import Synced
+from syncline.protocol.codecs import Raw
 from syncline.protocol.messages import EXPIRED
 
 SEEDS = 300
@@ -120,7 +120,7 @@ def workers_leave_with_their_remainders(plant):
 
 
 def shards_keep_their_remainders(plant):
-    plant(Span, "holds_back", lambda span: False)
+    plant(Raw, "emit", lambda raw, change, data, values: None)
 
 
 def remainders_take_their_workers_newest_share(plant):

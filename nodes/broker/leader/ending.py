@@ -10,7 +10,7 @@ from .log import Log
 _ASK_AGAIN_SECONDS = 1.0  # an order is lost with its link
 
 
-class Ending:
+class ExactEnding:
     """Knows whether the newest version is exact: no remainder waits in the log, and none on a shard.
 
     Only a shard knows its own remainder, so it is asked. That spares a run that lost nothing a last version.

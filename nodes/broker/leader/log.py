@@ -9,7 +9,7 @@ import msgspec
 
 from ....protocol.errors import StorageError, UsageError
 from ....protocol.frames import encode
-from ....protocol.messages import Enrol, Entry, Hello, Logged, Order, Report, Room, Serve
+from ....protocol.messages import REVISION, Enrol, Entry, Hello, Logged, Order, Report, Room, Serve
 from ....runtime.storage.disk import Disk
 from ..ledger import Ledger
 from ..peer import Peer
@@ -82,6 +82,8 @@ class Log:
         """A shard's index and the entries that it lacks. Raises if its history is not part of ours."""
         ledger = self.ledger
         shipped = self._shard.ledger
+        if hello.revision != REVISION:
+            raise UsageError("This shard and its leader run different releases. Install the same on both.")
         if hello.durable != bool(self._disk):
             has = "has a directory" if self._disk else "has no directory"
             raise UsageError(f"The leader {has}. Give --dir to every shard, or to none.")

@@ -27,7 +27,7 @@ from ....protocol.messages import (
 )
 from ....runtime.host import Host
 from ....runtime.options import resolve
-from .ending import Ending
+from .ending import ExactEnding
 from .log import Log
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Shares, listed, schedule_for
@@ -67,7 +67,7 @@ class LedState:
         self.schedule = schedule_for(self.settings)
         self._changed = partial(changed, key)
         self.roster = Roster(key, log, host, liveness, self.settings, self.schedule, self._changed)
-        self.ending = Ending(key, log, host, self.layout.spans, self._commit_last)
+        self.ending = ExactEnding(key, log, host, self.layout.spans, self._commit_last)
         self.losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES)
         self._log = log
         self._host = host

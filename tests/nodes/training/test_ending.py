@@ -104,6 +104,10 @@ def test_workers_that_do_not_wait_still_leave_everything(hub):
     assert_near(hub.pull()["w"], 2 * LEARNT)
 
 
+def test_what_only_the_shard_held_back_arrives_too(hub):
+    assert_near(trained(hub, "model", [[np.array([100.0, 0])], [np.array([0, 2.0])]]), [50, 1])
+
+
 def test_a_run_that_lost_nothing_has_no_further_version(hub):
     trained(hub, "model", [[np.ones(8)] * 3] * 2)
     assert hub.pull().version == 3
