@@ -3,7 +3,6 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, MutableMapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,6 +35,7 @@ class Adapter(ABC):
         self.aliases: dict[str, str] = {}
         self.frozen: list[str] = []  # they do not travel, and so must not change
         self.excluded: set[str] = set()
+        self._replicated: bool | None = None
         self._forms: dict[str, tuple[Any, Any]] = {}
         self._descriptions: dict[str, str] = {}
 
@@ -110,9 +110,12 @@ class Adapter(ABC):
         """This process's number, if others hold copies of the model and step in lock-step with it."""
         return None
 
-    @cached_property
+    @property
     def replicated(self) -> bool:
-        return self.replica() is not None
+        # Not a cached_property: an interrupt can leave its lock, which all instances share, held for ever.
+        if self._replicated is None:
+            self._replicated = self.replica() is not None
+        return self._replicated
 
     def any_replica(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any replica. All replicas must call this at the same step."""

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
 
@@ -50,26 +49,22 @@ class Matcher:
         self._adapter = adapter
         self._operations = adapter.operations
         self._own = own
-        self._order = order
         self._joined = joined
         self._samples: dict[str, Sample] = {}
+        views = {name: self._operations.floats(tensor) for name, tensor in own.items()}
+        self.floats = {name: view for name, view in views.items() if view is not None and size_of(view)}
+        self._pools = self._find_pools(order)
+        self._memory = self._find_memory()
 
-    @cached_property
-    def floats(self) -> dict[str, Any]:
-        views = {name: self._operations.floats(tensor) for name, tensor in self._own.items()}
-        return {name: view for name, view in views.items() if view is not None and size_of(view)}
-
-    @cached_property
-    def _pools(self) -> list[list[str]]:
+    def _find_pools(self, order: list[str]) -> list[list[str]]:
         """Names that a list of copies may stand for, likeliest first. It need not skip the untrained ones."""
         adapter = self._adapter
-        names = [name for name in dict.fromkeys([*self._order, *self._own]) if name in self.floats]
+        names = [name for name in dict.fromkeys([*order, *self._own]) if name in self.floats]
         trained = {*adapter.weights, *adapter.excluded}
         pools = (set(adapter.weights), trained, {*trained, *adapter.frozen})
         return [[name for name in names if name in pool] for pool in pools]
 
-    @cached_property
-    def _memory(self) -> dict[Hashable, tuple[list[int], list[int]]]:
+    def _find_memory(self) -> dict[Hashable, tuple[list[int], list[int]]]:
         """For each device, where the model's tensors start, and how far those up to each one reach."""
         extents: dict[Hashable, list[tuple[int, int]]] = {}
         for device, start, end in map(self._operations.extent, self.floats.values()):

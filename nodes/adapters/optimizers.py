@@ -128,6 +128,8 @@ class Copies:
         operations = self._adapter.operations
         own = self._own()
         holdings = Holdings(self._optimizers, own, operations)
+        if not holdings.held:  # as with SGD and Adam
+            return []
         matcher = Matcher(self._adapter, own, list(holdings.order), self._joined)
         views: dict[Path, Any] = {}
         unsettled: dict[Path, list[tuple[Holding, Any]]] = {}

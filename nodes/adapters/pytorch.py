@@ -1,7 +1,6 @@
 """A `torch.nn.Module` as numpy arrays: views of its CPU tensors, and pinned copies of its CUDA tensors."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -54,6 +53,7 @@ class TorchAdapter(Adapter):
         self._on_device: Tensors = {}  # and whatever else numpy cannot view
         self._on_host: Tensors = {}
         self._loads: Loads | None = None
+        self._wrappers: list[Any] | None = None
 
     def check(self) -> None:
         _refuse_sharded(self.model)
@@ -155,11 +155,12 @@ class TorchAdapter(Adapter):
 
     # Replicas
 
-    @cached_property
+    @property
     def _wrapper(self) -> Any:
         """Sought at the first step, since a trainer may wrap the model after `join`."""
-        wrappers = [wrapper for wrapper in parallel_wrappers(self.model) if wrapper.process_group.size() > 1]
-        return wrappers[-1] if wrappers else None
+        if self._wrappers is None:
+            self._wrappers = [each for each in parallel_wrappers(self.model) if each.process_group.size() > 1]
+        return self._wrappers[-1] if self._wrappers else None
 
     def replica(self) -> int | None:
         return int(self._wrapper.process_group.rank()) if self._wrapper is not None else None
