@@ -1,4 +1,4 @@
-"""What `join` costs a worker: python benchmarks/join_costs.py [step] [memory]
+"""What `join` costs a worker: python benchmarks/join_costs.py [step] [checks] [memory]
 
 Memory is the peak resident size above that of the bare model, so it is measured on Linux only.
 """
@@ -8,13 +8,19 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 import syncline
+from syncline.nodes.adapters.optimizers import Copies
+from syncline.nodes.training.checks.checks import Checks
 
 STEP_TARGET_MICROSECONDS = 5
+CHECKS_TARGET = 0.02  # of a sync of the 25 MB model
 MEMORY_TARGET = 3
 SIZES = (20_000_000, 100_000_000)
 SETTINGS = [
@@ -42,6 +48,51 @@ def step_costs(address):
             costs.append(statistics.median(turns))
             print(f"run.step() with {label:9} {costs[-1]:.2f} µs")
     return run.samples == 2 * calls * 9 * len(losses) and max(costs) < STEP_TARGET_MICROSECONDS
+
+
+def timed(seconds, owner, method):
+    original = getattr(owner, method)
+
+    def call(*arguments, **options):
+        start = time.perf_counter()
+        result = original(*arguments, **options)
+        seconds[owner] += time.perf_counter() - start
+        return result
+
+    return patch.object(owner, method, call)
+
+
+def check_share(address, width):
+    """The checks are timed inside real syncs: the difference between two runs would drown in their noise."""
+    syncs, every = 64, 3
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(32)))
+    model[24:].requires_grad_(False)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(trained)
+    seconds = Counter()
+    timers = [(Checks, "found"), (Checks, "left"), (Checks, "step"), (Copies, "hold"), (syncline.Run, "step")]
+    with syncline.join(model, optimizer, broker=address, every=every, name=f"checks {width}") as run:
+        with ExitStack() as stack:
+            for timer in timers:
+                stack.enter_context(timed(seconds, *timer))
+            for _ in range(syncs * every):
+                model.zero_grad()
+                model(torch.randn(2, width)).square().mean().backward()
+                optimizer.step()
+                run.step()
+        if run.version != syncs:
+            sys.exit(f"There were {run.version} syncs, not {syncs}.")
+    sync, checks, copies = (seconds[owner] / syncs * 1e3 for owner in (syncline.Run, Checks, Copies))
+    print(
+        f"{sum(parameter.nbytes for parameter in trained) / 1e6:5.2f} MB: a sync takes {sync:.1f} ms, of which "
+        f"the checks {checks:.2f} ms ({checks / sync:.1%}) and looking through Adam {copies:.2f} ms"
+    )
+    return checks / (sync - checks)
+
+
+def check_costs(address):
+    check_share(address, 16)
+    return check_share(address, 512) < CHECKS_TARGET
 
 
 def resident_bytes(field):
@@ -92,16 +143,19 @@ def main(parts):
         address, size, dtype, codec, overlap = parts[1:]
         print(extra_bytes(address, int(size), dtype, codec, overlap == "True"))
         return
+    measures = {"step": step_costs, "checks": check_costs, "memory": memory_costs}
     command = [sys.executable, "-m", "syncline.launch", "broker", "--bind", "tcp://127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as broker:
         try:
             address = broker.stdout.readline().split()[-1]
-            passed = [{"step": step_costs, "memory": memory_costs}[part](address) for part in parts]
+            passed = [measures[part](address) for part in parts]
         finally:
             broker.terminate()
     if not all(passed):
-        sys.exit(f"The targets are {STEP_TARGET_MICROSECONDS} µs and {MEMORY_TARGET} times.")
+        sys.exit(
+            f"The targets are {STEP_TARGET_MICROSECONDS} µs, {CHECKS_TARGET:.0%} and {MEMORY_TARGET} times."
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["step", "memory"])
+    main(sys.argv[1:] or ["step", "checks", "memory"])

@@ -71,7 +71,7 @@ def main(argv=None):
     optimizer = torch.optim.Adam(model.parameters())
 
     options = {"name": args.name, "rule": args.rule, "codec": args.codec, "overlap": args.overlap}
-    with syncline.join(model, every=args.every, **options) as run:
+    with syncline.join(model, optimizer, every=args.every, **options) as run:
         torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
         while run.samples < args.samples:
             optimizer.param_groups[0]["lr"] = 2e-3 * (1 - run.samples / args.samples)

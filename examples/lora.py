@@ -86,7 +86,7 @@ def main(argv=None):
     model = build_model(args.seed).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0)
 
-    with syncline.join(model, every=args.every, name=args.name, codec=args.codec) as run:
+    with syncline.join(model, optimizer, every=args.every, name=args.name, codec=args.codec) as run:
         print(f"starting at version {run.version}, {run.samples} tokens", flush=True)
         torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
         while run.samples < args.tokens:

@@ -37,7 +37,7 @@ def main():
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        syncline.join(model, every=args.every, name=args.name, codec=args.codec) as run,
+        syncline.join(model, optimizer, every=args.every, name=args.name, codec=args.codec) as run,
     ):
         print(f"starting at version {run.version}, {run.samples} tokens", flush=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: cosine(run.samples / args.tokens))
