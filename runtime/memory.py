@@ -14,7 +14,7 @@ _PROC = Path("/proc")
 # What numba takes once it has compiled every kernel. Most of its libraries are mapped but never read.
 _KERNELS_RESIDENT_BYTES = 110 << 20
 _KERNELS_MAPPED_BYTES = 300 << 20
-_UNTOUCHED_BYTES = 96 << 20  # address space for threads' stacks, and for what malloc maps ahead
+_UNTOUCHED_BYTES = 64 << 20  # address space for threads' stacks, and for what malloc maps ahead
 
 
 class _Bound(NamedTuple):

@@ -10,8 +10,7 @@ from ...runtime.limits import Limits
 from ...runtime.options import Settings
 from .shard.merge import arrays_for
 
-# Uploads beyond those staged in memory, frames in flight, and the readers' spare. None grows with a state.
-_TRANSIT_BYTES = 96 << 20
+_TRANSIT_BYTES = 48 << 20  # uploads beyond those staged in memory: the credit, and what waits for the disk
 
 
 class Footprint(NamedTuple):

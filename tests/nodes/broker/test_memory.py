@@ -34,7 +34,7 @@ async def test_a_state_that_would_kill_the_broker_is_refused_and_a_smaller_one_r
     broker = daemon().start()
     leave_spare(broker, 700 * MB)
     async with syncline.connect(broker.address) as client:
-        with pytest.raises(syncline.LimitError, match=r"needs 1,0\d\d MB.*ulimit -v.*more shards"):
+        with pytest.raises(syncline.LimitError, match=r"needs 985 MB.*ulimit -v.*more shards"):
             await client.open("model", model(200), codec="q4")
         state = await client.open("model", model(20), codec="q4")
         assert await state.push(model(20)) == 1
@@ -45,13 +45,13 @@ async def test_the_largest_state_that_is_admitted_runs_through_a_late_reader_and
     broker = daemon("--dir", tmp_path).start()
     leave_spare(broker, 300 * MB)
     async with syncline.connect(broker.address) as one, syncline.connect(broker.address) as other:
-        for megabytes in range(24, 0, -1):
+        for megabytes in range(30, 0, -1):
             try:
                 states = [await one.open("model", model(megabytes), rule="diloco", codec="q4")]
                 break
             except syncline.LimitError:
                 pass
-        assert 15 < megabytes < 24
+        assert 20 < megabytes < 30
         states.append(await other.open("model"))
         for _ in range(2):
             await asyncio.gather(*(state.push(model(megabytes)) for state in states))
