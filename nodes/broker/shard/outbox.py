@@ -99,6 +99,13 @@ class Outbox:
             self._budget.served.add(self)
             self.flush()
 
+    def add_small(self, frame: Frame) -> None:
+        """A frame of a few bytes keeps its place in the order, but need not wait for the window."""
+        if self._queue:
+            self.add(Outgoing(0, [frame]), 0)
+        elif self._channel:
+            self._channel.send_frame(frame)
+
     def flush(self) -> None:
         if (channel := self._channel) is None:
             return

@@ -140,7 +140,7 @@ class ServedState:
             answer.uses += 1
 
         def send() -> None:
-            outbox.add(Outgoing(0, [encode(begin)]), 0)
+            outbox.add_small(encode(begin))
             for answer in ready:
                 for part in range(len(answer.parts)):
                     outbox.add(answer, part)

@@ -248,8 +248,10 @@ def test_creating_a_state_of_many_tensors_clears_no_memory_on_the_spot():
         with open("/proc/self/status") as status:
             return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status.read())[1])
 
-    np.ones(30 * MB, np.uint8)  # once this is freed, glibc serves smaller sizes from its heap
     specs = [TensorSpec(f"w{number}", "float32", (MB,)) for number in range(100)]
     before = resident()
     span = Span(0, Layout(specs, 1), 0, resolve(Options()), None)
     assert span.nbytes == 400 * MB and resident() - before < 40 * MB
+    # Whether malloc clears a small array depends on the heap's past. It never clears one block of this size.
+    block = span.arrays[0]["values"].base
+    assert block is not None and all(arrays["values"].base is block for arrays in span.arrays.values())
