@@ -1,1 +1,1 @@
-"""The roles: broker, worker, join, framework adapters and the built-in learners."""
+"""The roles: broker, worker, training loop, framework adapters and the built-in learners."""

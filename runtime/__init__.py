@@ -1,1 +1,1 @@
-"""Machinery: sockets and keys, rounds and membership, merge rules, storage, threads and timers."""
+"""Machinery: sockets and keys, merge rules and options, ranks, storage, threads and timers."""

@@ -43,6 +43,8 @@ class Record(Struct):
 
 
 class RunDirectory:
+    """Owns the run's paths and its lock. A run is live while its launcher holds that lock."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.logs = self.path / "logs"

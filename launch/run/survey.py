@@ -34,6 +34,8 @@ class ShardAddress:
 
 
 class Survey:
+    """Owns the remotes and the tunnels until `close`. After `take`, it has the shards' places and routes."""
+
     def __init__(self, plan: Plan, record: Record) -> None:
         self._plan = plan
         self._record = record

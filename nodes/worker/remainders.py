@@ -46,7 +46,10 @@ class Reweighing(NamedTuple):
 
 
 class PushRemainders:
-    """Of `push`: an array and an influence for each tensor that has been pushed. Used in the lane only."""
+    """Of `push`: an array and an influence for each tensor that has been pushed.
+
+    They change in the lane, or while that is idle.
+    """
 
     def __init__(self) -> None:
         self.arrays: dict[int, Array] = {}
