@@ -8,7 +8,9 @@ Everything is on loopback, and every result is checked. docs/reliability.md has 
 import argparse
 import asyncio
 import gc
+import os
 import resource
+import signal
 import socket
 import statistics
 import subprocess
@@ -83,12 +85,13 @@ async def restart(scale):
             directory = Path(name)
             async with syncline.Broker(directory) as broker, syncline.connect(broker.address) as client:
                 await client.open("model", delta, rule=rule, codec=codec)
-            with broker_process("--dir", directory) as (address, _):
+            with broker_process("--dir", directory) as (address, pid):
                 async with syncline.connect(address) as client:
                     state = await client.open("model")
                     for _ in range(pushes):
                         await state.push(delta)
                     expected = await state.pull()
+                    os.kill(pid, signal.SIGKILL)  # in mid-run: a close would make one more version
             times = [await time_restart(directory, expected) for _ in range(RESTARTS)]
             size = sum(path.stat().st_size for path in directory.iterdir())
             print(

@@ -256,8 +256,11 @@ class WorkerCore:
         try:
             yield from state.wind_up()
         except (Error, Cancelled) as error:
-            lost = "State %r was closed without what its codec had held back. %s"
-            logger.warning(lost, state.name, str(error) or "The call was cancelled.")
+            cause = (
+                "the broker or a shard cannot be reached" if isinstance(error, UnreachableError) else error
+            )
+            lost = "State %r was closed without what its codec had held back: %s"
+            logger.warning(lost, state.name, str(cause) or "the call was cancelled")
 
     def _say_goodbye(self, states: list[OpenState]) -> Steps[None]:
         """Leave, and wait a moment for the leader to confirm it. Otherwise it finds out by itself."""

@@ -200,7 +200,8 @@ def _listen(socket: zmq.Socket[bytes], address: str) -> int:
         socket.bind(address)
         _, listening = next_event(events)
         socket.disable_monitor()
-    accept_unpaced(listening)
+    if socket.type == zmq.ROUTER:  # hints are too small to be paced
+        accept_unpaced(listening)
     return listening
 
 

@@ -52,7 +52,7 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 def _in_use(directory: Path) -> StorageError:
     return StorageError(
-        f"{directory} is in use by a running broker. Stop that first, or export from it with --broker, "
+        f"{directory} is in use by another broker. Stop that first, or export from it with --broker, "
         "which takes the file `invite` in a run's directory."
     )
 

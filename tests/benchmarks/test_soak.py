@@ -28,7 +28,7 @@ def test_each_role_is_killed_frozen_and_cut_off_and_every_delta_counts_once():
 
 
 def test_the_scale_benchmark_runs():
-    assert len(output_of("broker_scale.py", "--scale", "0.01")) == 8
+    assert len(output_of("broker_scale.py", "--scale", "0.01")) == 13
 
 
 def check(counts, last_shard=None, seen=None):

@@ -39,6 +39,11 @@ class Pair:
         for number in numbers:
             await asyncio.gather(self.step(0, number), self.step(1, number))
 
+    async def abandon(self, worker):
+        """Close with steps that were never synced, so that nothing is handed over to any shard."""
+        self.models[worker]["w"] += 1
+        await self.states[worker].close()
+
     async def bits(self):
         """The newest version, and each worker's arrays with their remainder."""
         snapshot = await self.states[0].pull()
@@ -119,7 +124,7 @@ async def test_a_diloco_run_killed_at_each_step_of_a_checkpoint_ends_bit_identic
         await pair.rounds(number + 1)
         assert await pair.bits() == await left_alone(number + 1)
     broker.kill()
-    assert read_states([tmp_path])["model"].version == number + 1
+    assert read_states([tmp_path])["model"].version == number + 2  # the last holds the remainders
 
 
 @pytest.mark.parametrize("prelude", ["", OFTEN], ids=["journal", "checkpoint"])
@@ -348,7 +353,7 @@ async def test_a_sharded_run_ends_bit_identical_whichever_brokers_are_killed(dae
         early = asyncio.create_task(pair.step(0, 7))
         await until_doing(pair.clients[1], "waiting", "working")
         second.process.send_signal(signal.SIGSTOP)
-        await pair.states[1].close()
+        await pair.abandon(1)
         await until_doing(pair.clients[1], "working")
         second.kill()
         moved = daemon(*second.flags).launch()  # and it comes back on another port
@@ -356,12 +361,14 @@ async def test_a_sharded_run_ends_bit_identical_whichever_brokers_are_killed(dae
         seen = await pair.states[0].pull()
     async with syncline.Broker() as broker, pair_on(broker.address) as pair:
         await pair.rounds(*range(1, 7))
-        await pair.states[1].close()
+        await pair.abandon(1)
         await pair.step(0, 7)
         assert bits(await pair.states[0].pull()) == bits(seen)
+        await pair.states[0].close()
+        last = await (await pair.clients[0].observe("model")).pull()
     for broker in (leader, first, moved):
         broker.kill()
-    assert bits(read_states([tmp_path / name for name in "201"])["model"]) == bits(seen)
+    assert bits(read_states([tmp_path / name for name in "201"])["model"]) == bits(last)
 
 
 @asynccontextmanager
@@ -375,15 +382,14 @@ async def embedded(directories):
 
 
 async def push_rounds(directories, seeds):
-    """Each push is a new worker's, so only the broker carries anything from round to round."""
+    """Each push is a new worker's, and its close makes a second version."""
     async with embedded(directories) as address, syncline.connect(address) as client:
         init = {"w": np.zeros(WIDE, np.float32), "tiny": np.zeros((3, 0)), "n": np.array([2**53 + 1])}
         for seed in seeds:
             state = await client.open("model", init, rule="fedadam", codec="q4")
             await state.push({"w": np.random.default_rng(seed).normal(size=WIDE).astype(np.float32)})
-            snapshot = await state.pull()
             await state.close()
-        return snapshot
+        return await (await client.observe("model")).pull()
 
 
 async def test_a_run_dealt_out_anew_goes_on_bit_for_bit(tmp_path):
@@ -396,7 +402,7 @@ async def test_a_run_dealt_out_anew_goes_on_bit_for_bit(tmp_path):
         assert bits(read_states(new)["model"]) == bits(read_states(old)["model"])
         snapshot, old = await push_rounds(new, seeds), new
     for found in (snapshot, read_states(old)["model"]):
-        assert (found.version, found.weight, bits(found)) == (6, 6, bits(expected))
+        assert (found.version, found.weight, bits(found)) == (12, 6, bits(expected))
 
 
 async def test_directories_that_do_not_belong_together_are_refused(tmp_path):

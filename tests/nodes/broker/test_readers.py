@@ -52,7 +52,7 @@ def test_a_reader_mends_no_tail_removes_no_unfinished_file_and_makes_no_lock(sto
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 async def test_a_reader_that_sees_the_lock_is_told_what_to_do(store, read):
     async with syncline.Broker(store):
-        with pytest.raises(syncline.StorageError, match=r"in use by a running broker.*--broker"):
+        with pytest.raises(syncline.StorageError, match=r"in use by another broker.*--broker"):
             read(store)
 
 
@@ -76,7 +76,7 @@ async def test_reading_beside_a_live_broker_gives_true_versions_and_harms_nothin
         try:
             snapshot = read_states(directories)["model"]
         except syncline.StorageError as error:
-            assert "in use by a running broker" in str(error)
+            assert "in use by another broker" in str(error)
         else:
             assert set(np.unique(snapshot["w"])) == {1 + snapshot.version}
 
@@ -113,5 +113,5 @@ async def test_a_copy_that_would_replace_a_live_directory_is_refused(store, loca
         checkpoint_of = archive.checkpoint_of
         monkeypatch.setattr(archive, "checkpoint_of", lambda *parts: commit() or checkpoint_of(*parts))
         for copy in (fetch, lambda: READERS["reshard"](store)):
-            with pytest.raises(syncline.StorageError, match="in use by a running broker"):
+            with pytest.raises(syncline.StorageError, match="in use by another broker"):
                 await asyncio.to_thread(copy)
