@@ -83,8 +83,9 @@ def check_share(address, width):
         if run.version != syncs:
             sys.exit(f"There were {run.version} syncs, not {syncs}.")
     sync, checks, copies = (seconds[owner] / syncs * 1e3 for owner in (syncline.Run, Checks, Copies))
+    megabytes = sum(parameter.nbytes for parameter in trained) / 1e6
     print(
-        f"{sum(parameter.nbytes for parameter in trained) / 1e6:5.2f} MB: a sync takes {sync:.1f} ms, of which "
+        f"{megabytes:5.2f} MB: a sync takes {sync:.1f} ms, of which "
         f"the checks {checks:.2f} ms ({checks / sync:.1%}) and looking through Adam {copies:.2f} ms"
     )
     return checks / (sync - checks)

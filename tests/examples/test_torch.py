@@ -30,6 +30,13 @@ def number_after(label, text):
     return float(re.search(rf"{label} ([\d.e-]+\d)", text)[1])
 
 
+@pytest.fixture(autouse=True)
+def no_false_alarm(capfd):
+    """In the workers, which write to this process's stderr."""
+    yield
+    assert not re.search("being undone|were replaced|does not travel|same deltas", capfd.readouterr().err)
+
+
 @pytest.fixture(scope="module")
 def pretrained():
     try:
@@ -85,3 +92,25 @@ def test_a_trainer_callback_shares_one_token_budget(pretrained):
         final = hub.pull()
     assert (final.version, final.weight) == (5, 640)
     assert number_after("held-out loss", first) < number_after("without the adapter", first) - 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_trainer_that_resumes_from_an_old_checkpoint_after_join_is_reported(tmp_path, caplog):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+    class Stepping(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            run.step()
+
+    tokens = torch.randint(20, (16, 8))
+    config = GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    settings = TrainingArguments(tmp_path, max_steps=6, save_steps=2, report_to="none", disable_tqdm=True)
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    with serving() as hub:
+        for checkpoint, warnings in ((None, 0), (str(tmp_path / "checkpoint-2"), 1)):
+            model = GPT2LMHeadModel(config)
+            with hub.join(model, every=2) as run:
+                Trainer(model, settings, train_dataset=data, callbacks=[Stepping()]).train(checkpoint)
+            said = [record.message for record in caplog.records if record.name == "syncline"]
+            assert ["resume_from_checkpoint" in text for text in said] == [True] * warnings
