@@ -56,10 +56,10 @@ def test_the_cnn_learns_and_the_evaluator_keeps_its_best_version(tmp_path):
     assert number_after("test accuracy", first) > 0.75
 
     scores = dict(re.findall(r"version (\d+): validation accuracy (\S+)", report))
-    assert list(scores)[-1] == "4"
+    assert list(scores)[-1] == "5"  # four rounds, and what the codec held back
     with safe_open(best, "np") as kept:
         assert scores[kept.metadata()["version"]] == max(scores.values())
-        assert kept.get_tensor("0.1.num_batches_tracked") == 10 * int(kept.metadata()["version"])
+        assert kept.get_tensor("0.1.num_batches_tracked") == 10 * min(4, int(kept.metadata()["version"]))
 
 
 def test_lora_is_stopped_and_resumed_on_its_schedule(tmp_path, pretrained):
@@ -90,7 +90,7 @@ def test_a_trainer_callback_shares_one_token_budget(pretrained):
     with serving() as hub, two_workers(hub, "lora_trainer.py", *SHORT, "--tokens", 640) as workers:
         first, _ = [worker.output() for worker in workers]
         final = hub.pull()
-    assert (final.version, final.weight) == (5, 640)
+    assert (final.version, final.weight) == (6, 640)  # five rounds, and what the codec held back
     assert number_after("held-out loss", first) < number_after("without the adapter", first) - 0.02
 
 

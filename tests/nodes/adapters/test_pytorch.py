@@ -281,7 +281,7 @@ def test_a_joiner_that_takes_no_steps_changes_nothing_and_keeps_its_optimizer(hu
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     places = [parameter.data_ptr() for parameter in model.parameters()]
     with hub.join(model) as run:
-        assert run.version == 20
+        assert run.version == 21  # 20 rounds, and what the codec held back
         assert_same(model, trained)
         run.sync()
     assert_same(model, trained)

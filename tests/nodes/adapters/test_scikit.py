@@ -105,7 +105,7 @@ def test_an_unfitted_estimator_resumes_with_the_weights_and_the_learning_rate_of
         model.partial_fit(X, DIGITS, np.arange(10))
         run.step(len(X))
     with hub.join(resumed) as run:
-        assert (run.version, run.samples) == (1, len(X))
+        assert (run.version, run.samples) == (2, len(X))  # a round, and what the codec held back
         assert np.array_equal(resumed.partial_fit(X, DIGITS).coef_, model.partial_fit(X, DIGITS).coef_)
 
 
