@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 from functools import partial
 
 import numpy as np
@@ -226,9 +227,14 @@ def test_any_other_tensor_that_changes_without_travelling_is_reported(hub, caplo
     ids=str,
 )
 def test_two_of_three_workers_that_draw_the_same_batches_are_told_once(hub, caplog, options):
+    joined = threading.Barrier(
+        3, timeout=60
+    )  # without rounds, a late worker would start from another version
+
     def worker(rank):
         model = network(0)
         with hub.join(model, **{"every": 4, "workers": 3, **options}) as run:
+            joined.wait()
             train(model, torch.optim.Adam(model.parameters()), run, 12 + rank, seed=rank // 2)
 
     together(worker, 3)
