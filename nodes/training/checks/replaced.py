@@ -21,8 +21,9 @@ class Replaced:
     def judge(self, stretch: Stretch) -> bool:
         """Of this stretch or the one before."""
         suspect = self._suspect
-        self._suspect = stretch if self._jumped_back(stretch) else None
-        return bool(suspect and _turns_round(suspect, stretch)) or self._left_nothing(stretch)
+        large = self._is_out_of_scale(stretch, 3, 2)
+        self._suspect = stretch if large and self._jumped_back(stretch) else None
+        return bool(suspect and _turns_round(suspect, stretch)) or (large and self._left_nothing(stretch))
 
     def judge_last(self, stretch: Stretch) -> bool:
         """No training follows to confirm a suspicion."""

@@ -40,9 +40,13 @@ class Undone:
 
     @property
     def wants_step(self) -> bool:
+        return self._is_probed and len(self._steps) < 2 and bool(self._trail.correction.any())
+
+    @property
+    def _is_probed(self) -> bool:
+        """Whether this stretch is examined closely. What undoes one sync undoes them all."""
         number = self._syncs + 1
-        probed = number <= _FIRST_PROBES or self._snaps or not number & (number - 1)
-        return bool(probed and len(self._steps) < 2 and self._trail.correction.any())
+        return bool(number <= _FIRST_PROBES or self._snaps or self._returns or not number & (number - 1))
 
     def step(self) -> None:
         self._steps.append(self._sampler.pick())
@@ -53,11 +57,12 @@ class Undone:
         correction = self._trail.correction
         if not (size := correction @ correction):
             return None
+        probed = self._is_probed
         self._syncs += 1
         back = -correction / size
         if len(steps) == 2:
             self._snaps = self._snaps + 1 if _snapped(stretch.start, steps[0], steps[1], back) else 0
-        self._returns = self._returns + 1 if self._returned(stretch, correction) else 0
+        self._returns = self._returns + 1 if probed and self._returned(stretch, correction) else 0
         beyond_rounding = size > (8 * self._sampler.epsilon) ** 2 * (stretch.end @ stretch.end)
         if beyond_rounding and stretch.change @ back > _SUSPECT and self._suspicions < _SUSPICIONS:
             self._suspicions += 1

@@ -10,7 +10,7 @@ _SAMPLED = 256
 
 
 class Unsent:
-    """A sync looks at one tensor, in turn. Those whose number is a power of four look at all."""
+    """Every eighth sync looks at one tensor, in turn. Those whose number is a power of four look at all."""
 
     def __init__(self, adapter: Adapter, fingerprints: Mapping[str, str | None]) -> None:
         self._adapter = adapter
@@ -27,7 +27,7 @@ class Unsent:
         self._syncs += 1
         if self._syncs == self._next_sweep:
             self._next_sweep *= 4
-        elif not self._is_suspect():
+        elif self._syncs % 8 or not self._is_suspect():
             return None
         return self._report(self._changed(self._samples))
 
