@@ -19,7 +19,7 @@ from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
 from .directory import RunDirectory, StorePath, new_directory
 from .orders import StartOrders, broker_name
-from .places import Places
+from .ranks import Places
 from .stores import path_of, prepare_stores
 from .supervision import Ending, Process
 from .supervisor import Assignment, Supervisor

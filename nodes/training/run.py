@@ -126,9 +126,13 @@ class Run:
         if due or stopping or arrived:
             self._exit_if(stopping)
             can_go_on = not self._adapter.replicated
-            with suppress(Cancelled):  # out of a deadlock; the sync lands at a later step
+            # Either wait may be cancelled, out of a deadlock. The sync then lands at a later step.
+            try:
                 self._land(can_go_on)
-                if due:
+            except Cancelled:
+                return False
+            if due:
+                with suppress(Cancelled):
                     self._push(self._settings.overlap, can_go_on)
         return due
 
@@ -314,7 +318,7 @@ class Run:
             self._with_arrays(partial(self._state.finish, peers=peers), can_go_on, afresh=True)
 
     def _push_the_rest(self, can_go_on: bool) -> None:
-        """Whatever changed the model counts, so that the end does not depend on where the last sync fell."""
+        """A change with no step counted leaves too, and weighs what it would in `sync`."""
         self._land(can_go_on)
         joined = self._phase is RunPhase.JOINED
         if self._tally.steps or (

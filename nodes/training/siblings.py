@@ -1,5 +1,6 @@
 """Runs that share a thread. While it waits in one of them, none of the others can push."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ _DOUBT_SECONDS = 3.0
 
 _all: "weakref.WeakValueDictionary[int, Sibling]" = weakref.WeakValueDictionary()
 _numbers = count()
+os.register_at_fork(after_in_child=_all.clear)  # a child keeps the thread's id, but none of its runs
 
 
 class Sibling:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError, error_named
+from ...protocol.frames import digest
 from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...runtime.options import Settings
 from .calls import Steps
@@ -18,7 +19,7 @@ from .delta import Delta
 from .local import Local
 from .remainders import Influence, RemainderCopy, Reweighing, weighted
 from .replica import Replica
-from .sync import Landing, Synced
+from .sync import Digests, Landing, Synced
 from .transfers import Transfers
 
 logger = logging.getLogger("syncline")
@@ -55,6 +56,7 @@ class Base:
         self._sync: tuple[Delta, Synced] | None = None  # until it has landed, or been dropped
         self.influence: Influence = 0.0  # of the remainder in the caller's arrays; 0 if there is none
         self._left: RemainderCopy | None = None  # of that remainder, if it is tracked
+        self._digests: Digests = {}  # if it is not
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
         return self._transfers.calls.compute(self._transfers.lane, work, self._layout.elements)
@@ -167,7 +169,13 @@ class Base:
             return None
         if not receipt.error:
             overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless
-            landing = Landing(self._settings.codec, self._local, synced.sent, overwrites)
+            landing = Landing(
+                self._settings.codec,
+                self._local,
+                synced.sent,
+                overwrites,
+                None if self._left else self._digests,
+            )
             yield from self._transfers.receive(self._replica, landing)
             yield from self._reweigh(synced.left, self._transfers.influence(receipt))
         self._rest()
@@ -221,3 +229,12 @@ class Base:
         """The remainder in arrays that have not been trained since their sync, times its influence."""
         left = self._local.read(tensor, start, stop) - self._replica.arrays[tensor.index][start:stop]
         return weighted(left, self.influence)
+
+    def owed_if_untouched(self, tensor: Tensor, start: int, stop: int) -> Array | None:
+        """In a chunk that the caller has changed since, the remainder cannot be told from the change."""
+        as_left = self._digests.get((self._local.tied.get(tensor.index, tensor.index), start))
+        return (
+            self.owed(tensor, start, stop)
+            if digest(self._local.read(tensor, start, stop)) == as_left
+            else None
+        )

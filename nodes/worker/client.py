@@ -84,7 +84,6 @@ class Client:
         model = None if init is None else Model(init)
         opening = self._thread.core.open(name, model, options, {"workers": world_size()})
         state = State(self._thread, await self._thread.call(opening))
-        weakref.finalize(state, self._thread.drop, state._state).atexit = False
         if any(earlier.name == name for earlier in self._workers):
             self._collect_soon()
         self._workers.add(state)
@@ -129,6 +128,7 @@ class State:
     def __init__(self, _thread: ClientThread, _state: OpenState) -> None:
         self._thread = _thread
         self._state = _state
+        weakref.finalize(self, _thread.drop, _state).atexit = False
 
     @property
     def name(self) -> str:

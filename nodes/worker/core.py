@@ -231,9 +231,12 @@ class WorkerCore:
 
     def drop(self, state: OpenState) -> None:
         """The user can no longer reach this state."""
-        if state.inflight.sender in self._states:
-            self._dropped.append(state)
-            self._close_dropped(state.name)
+        if state.inflight.sender not in self._states:
+            return
+        if state.inflight.role == "observer":
+            return self.abandon(state)
+        self._dropped.append(state)
+        self._close_dropped(state.name)
 
     def _close_dropped(self, name: str) -> None:
         """A worker that opens a state again, as a notebook does, must not wait for its earlier self."""

@@ -1,6 +1,6 @@
 """The caller's arrays, whatever their dtype and memory order, as flat runs of master values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from ...protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
 from ...protocol.messages import Form
 from ...protocol.overlap import refuse_shared_memory
 from .pieces import Pieces, tensor_named
-
-_GLIMPSED = 256  # values of a tensor, about
 
 
 class Local:
@@ -27,7 +25,7 @@ class Local:
         self._views: dict[int, Array] = {}  # flat, of those that need no copy
         self.last_plan: tuple[dict[int, Form], Pieces] = {}, {}  # most syncs send the same pieces
         self._places: dict[object, int] = {}  # the first tensor in each piece of memory
-        self.tied: set[int] = set()  # a second name for an earlier array, which must move only once
+        self.tied: dict[int, int] = {}  # second names of an array, which must move only once, to its first
 
     def bind(self, arrays: Mapping[str, Any]) -> None:
         if not isinstance(arrays, Mapping):
@@ -36,6 +34,7 @@ class Local:
             tensor_named(self._state, self._layout, name)
         bound = []
         first = dict[object, int]()
+        tied = {}
         alone = len(self._layout.tensors) == 1
         for tensor in self._layout.tensors:
             if (array := arrays.get(tensor.name)) is None:
@@ -48,15 +47,15 @@ class Local:
                 raise mismatch(
                     self._state, tensor.name, tensor.spec, f"{array.dtype.name}{list(array.shape)}"
                 )
-            first.setdefault(
-                alone or (array.ctypes.data, array.shape, array.strides, array.dtype), tensor.index
-            )
+            place = alone or (array.ctypes.data, array.shape, array.strides, array.dtype)
+            if (owner := first.setdefault(place, tensor.index)) != tensor.index:
+                tied[tensor.index] = owner
             bound.append(np.asarray(array))
         if first != self._places:  # most syncs bring the same memory
             refuse_shared_memory({self._layout.tensors[index].name: bound[index] for index in first.values()})
             self._places = first
         self.arrays = bound
-        self.tied = set(range(len(bound))) - set(first.values())
+        self.tied = tied
         self._views = {
             tensor.index: array.reshape(-1)
             for tensor, array in zip(self._layout.tensors, bound, strict=True)
@@ -123,18 +122,3 @@ def _dropped(tensor: Tensor, values: Array) -> Array:
     with np.errstate(all="ignore"):
         dropped: Array = values - values.astype(tensor.dtype).astype(tensor.master)
     return dropped
-
-
-class Glimpse:
-    """The caller's arrays and a few values of each, to tell later whether they were trained since."""
-
-    def __init__(self, arrays: Mapping[str, Array], names: Iterable[str]) -> None:
-        self.arrays = {name: arrays[name] for name in names}
-        self._seen = self._sample()
-
-    def _sample(self) -> list[bytes]:
-        return [array.flat[:: array.size // _GLIMPSED | 1].tobytes() for array in self.arrays.values()]
-
-    @property
-    def is_untouched(self) -> bool:
-        return self._sample() == self._seen

@@ -17,7 +17,6 @@ from .calls import Condition, Steps, Turns
 from .delta import Delta
 from .inflight import InFlight
 from .links import Links
-from .local import Glimpse
 from .pieces import tensor_named
 from .push import Pushed, Replacement
 from .remainders import Handover, PushRemainders, ReadRemainder
@@ -48,7 +47,7 @@ class OpenState:
         self._writers = Turns()
         self._readers = Turns()
         self._remainders = PushRemainders()
-        self._last_synced: Glimpse | None = None  # the arrays that hold a sync's remainder
+        self._last_synced: dict[str, Array] | None = None  # the arrays that hold a sync's remainder
         self._pulled: Replica | None = None
 
     # Writing
@@ -129,7 +128,7 @@ class OpenState:
             if not overlap and (refusal := (yield from self.base.land())):
                 raise refusal
             if not (overlap or self.settings.codec.lossless):
-                self._last_synced = Glimpse(arrays, self.layout.by_name)
+                self._last_synced = dict(arrays)
             return self.base.version
 
     def land(self, arrays: Mapping[str, Array]) -> Steps[None]:
@@ -165,19 +164,19 @@ class OpenState:
             with self.base.holding(arrays):
                 yield from self.base.require()
                 yield from self.base.land()
-                if delta := (yield from self._send_remainders(with_base=True)):
+                if delta := (yield from self._send_remainders(self.base.owed)):
                     yield from self.base.load()  # before the wait, which may be interrupted
                     yield from self._transfers.committed(delta)
 
-    def _send_remainders(self, with_base: bool) -> Steps[Delta | None]:
+    def _send_remainders(self, in_arrays: ReadRemainder | None) -> Steps[Delta | None]:
         if self.settings.codec.lossless:
             return None
         self._links.calls.enter("encode")
         yield from self._links.calls.drain(self._transfers.lane)  # the last push may still be in it
         sources: list[ReadRemainder] = [self._remainders.owed]
         influences = list(self._remainders.influences.values())
-        if with_base and self.base.influence != 0:
-            sources.append(self.base.owed)
+        if in_arrays and self.base.influence != 0:
+            sources.append(in_arrays)
             influences.append(self.base.influence)
         if not influences:
             return None
@@ -217,10 +216,11 @@ class OpenState:
         if inflight.role != "worker" or inflight.failure or self.settings.codec.lossless or not is_quiet:
             return
         with self._writers.queued(), ExitStack() as held:
-            synced = self._last_synced if self._last_synced and self._last_synced.is_untouched else None
-            if synced:
-                held.enter_context(self.base.holding(synced.arrays))
-            if delta := (yield from self._send_remainders(with_base=synced is not None)):
+            in_arrays = None
+            if self._last_synced:
+                held.enter_context(self.base.holding(self._last_synced))
+                in_arrays = self.base.owed_if_untouched
+            if delta := (yield from self._send_remainders(in_arrays)):
                 yield from self._transfers.committed(delta)
             if inflight.seq:
                 yield from self._leave_rounds(0)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ...protocol import layout, rows
 from ...protocol.codecs import Codec
+from ...protocol.frames import digest
 from ...protocol.layout import Array, Kind, Layout, Tensor, chunks
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
@@ -13,6 +14,7 @@ from .pieces import chunk_pieces
 from .remainders import RemainderCopy
 
 Sent = dict[tuple[int, int], tuple[Form, Array]]  # by tensor and start of the chunk
+Digests = dict[tuple[int, int], bytes]  # likewise, of the caller's values as a sync left them
 
 
 class Synced:
@@ -75,7 +77,10 @@ class Synced:
 class Landing:
     """The mirror of one sync. What was sent of a chunk comes off the caller's array with its first patch."""
 
-    def __init__(self, codec: Codec, local: Local, sent: Sent, overwrites: bool) -> None:
+    def __init__(
+        self, codec: Codec, local: Local, sent: Sent, overwrites: bool, digests: Digests | None
+    ) -> None:
+        self._digests = digests
         self.overwrites = overwrites
         self._codec = codec
         self._local = local
@@ -105,6 +110,8 @@ class Landing:
         else:
             _follow_exact(local, data.view(tensor.master), held, sent)
         self._local.write_back(tensor, piece.start, local)
+        if self._digests is not None:
+            self._digests[piece.tensor, piece.start] = digest(local)
         return fused
 
     def _step(self, piece: Piece, data: Array, held: Array, sent: Array | None) -> Array:

@@ -13,20 +13,20 @@ _LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final versi
 _LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
 
 
-class Duty(Enum):
+class ServiceStage(Enum):
     SERVING = auto()
     DRAINING = auto()  # asked to stop; clients get until the deadline to leave
     OVER = auto()  # the shards have been told to go
 
 
 class Shutdown:
-    """`duty` only moves forward, and the deadline only comes nearer."""
+    """`stage` only moves forward, and the deadline only comes nearer."""
 
     def __init__(self, host: Host, log: Log, stopped: Callable[[], None]) -> None:
         self._host = host
         self._log = log
         self._stopped = stopped
-        self.duty = Duty.SERVING
+        self.stage = ServiceStage.SERVING
         self._deadline = 0.0
         self._shard_deadline = 0.0
         self._askers: list[Callable[[], None]] = []
@@ -34,22 +34,22 @@ class Shutdown:
 
     @property
     def begun(self) -> bool:
-        return self.duty is not Duty.SERVING
+        return self.stage is not ServiceStage.SERVING
 
     def begin(self) -> None:
-        self.duty = Duty.DRAINING
+        self.stage = ServiceStage.DRAINING
         self._deadline = self._host.now() + STOP_SECONDS
         self._shard_deadline = self._host.now() + SHARD_SECONDS
 
     def when_over(self, callback: Callable[[], None]) -> None:
-        if self.duty is Duty.OVER:
+        if self.stage is ServiceStage.OVER:
             callback()
         else:
             self._askers.append(callback)
 
     def advance(self, roles: Collection[Role], make_exact: Callable[[], bool]) -> None:
         """`roles` are those in which states are still open. `make_exact` says if all have ended."""
-        if self.duty is Duty.OVER:
+        if self.stage is ServiceStage.OVER:
             return
         now = self._host.now()
         self.absent = self._log.absent_shards()
@@ -60,7 +60,7 @@ class Shutdown:
         if "worker" not in roles:
             self._deadline = min(self._deadline, now + _LAST_PULL_SECONDS * bool(roles))
         if now >= self._deadline:
-            self.duty = Duty.OVER
+            self.stage = ServiceStage.OVER
             for callback in self._askers:
                 callback()
             self._log.order(Order(stop=True))

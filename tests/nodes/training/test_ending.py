@@ -170,13 +170,21 @@ async def test_the_async_library_hands_over_when_it_closes(call, shards):
     assert_near(watched[-1]["w"], 6 * learnt, 1e-4)
 
 
-async def test_arrays_that_were_trained_after_their_last_sync_are_not_pushed_by_a_close(cluster):
-    (state,) = await cluster.workers(1, arrays := {"w": np.zeros(8, np.float32)}, codec="q4")
-    arrays["w"] += 7
+@pytest.mark.parametrize("edited", [slice(None), 12_345], ids=["all", "one value"])
+async def test_a_close_hands_over_no_change_that_was_made_after_the_last_sync(cluster, edited):
+    learnt = np.resize(LEARNT, 20_000)
+    arrays = {name: np.zeros_like(learnt) for name in ("edited", "left", "tied")}
+    arrays["tied"] = arrays["left"]
+    (state,) = await cluster.workers(1, arrays, codec="q4")
+    arrays["edited"] += learnt
+    arrays["left"] += learnt
     await state.sync(arrays)
-    arrays["w"] += 100
+    synced = await state.pull()
+    arrays["edited"][edited] += 1000
     await state.close()
-    assert (await (await (await cluster.client()).observe("model")).pull())["w"].tolist() == [7] * 8
+    final = await (await (await cluster.client()).observe("model")).pull()
+    assert_near(final["edited"], synced["edited"])
+    assert_near([final["left"], final["tied"]], [learnt] * 2)
 
 
 async def test_the_ending_costs_one_lossless_copy_each_way(cluster):

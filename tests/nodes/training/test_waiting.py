@@ -1,8 +1,11 @@
 """No worker waits for itself. Every grace here outlasts the tests' timeouts, so a wait is a failure."""
 
 import asyncio
+import gc
 import itertools
 import sys
+import textwrap
+import weakref
 from contextlib import ExitStack
 
 import numpy as np
@@ -164,6 +167,37 @@ async def test_a_state_that_is_opened_again_does_not_wait_for_the_dropped_one(cl
         holder = {"state": await client.open("model", zeros(), grace=GRACE)}
         holder["itself"] = holder if in_a_cycle else None
         assert await asyncio.wait_for(holder["state"].push(zeros()), 60) == version
+
+
+async def test_an_observer_that_is_dropped_keeps_no_copy(cluster):
+    client = await cluster.client()
+    await client.publish("model", zeros())
+    observer = await client.observe("model")
+    copy = weakref.ref(observer._state)
+    await observer.pull()
+    del observer
+    await client.status()
+    gc.collect()
+    assert copy() is None
+
+
+def test_a_forked_child_that_joins_is_a_worker_of_its_own(hub):
+    code = """
+        import os, numpy, syncline
+        model = {"w": numpy.zeros(1)}
+        run = syncline.join(model, every=1, workers=2, codec="raw")
+        if not (child := os.fork()):
+            inherited, run = run, syncline.join(model := {"w": numpy.zeros(1)}, every=1)
+        for _ in range(3):
+            model["w"] += 3 if child else 1
+            run.step()
+        run.close()
+        if not child:
+            os._exit(0)
+        print(run.version, model["w"][0], os.wait()[1])
+    """
+    with hub.start("-W", "ignore", "-c", textwrap.dedent(code)) as script:
+        assert script.output() == "3 6.0 0\n"
 
 
 class Interrupter:
