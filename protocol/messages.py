@@ -27,7 +27,7 @@ class Tagged(Struct, tag=True, omit_defaults=True):
 # Links
 
 
-class Room(Struct):
+class MemoryForStates(Struct):
     """The memory that a shard can give to states, those that it has included."""
 
     bytes: Count
@@ -54,7 +54,7 @@ class Hello(Tagged):
     epoch: Count = 0
     address: Label = ""
     durable: bool = False
-    room: Room | None = None
+    room: MemoryForStates | None = None
 
 
 class Welcome(Tagged):
@@ -215,7 +215,7 @@ class Report(Tagged):
     bytes_sent: Count
     bytes_received: Count
     index: Count = 0  # from a shard: the log is safe with it up to here
-    room: Room | None = None  # from a shard
+    room: MemoryForStates | None = None  # from a shard
 
 
 class Announce(Tagged):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..protocol.messages import Room
+from ..protocol.messages import MemoryForStates
 from .cgroups import cgroups
 
 _PROC = Path("/proc")
@@ -27,9 +27,9 @@ class _Bound(NamedTuple):
         return max(0, self.limit - max(0, self.used - held))
 
 
-def room_for_states(held: int) -> Room | None:
+def room_for_states(held: int) -> MemoryForStates | None:
     """What is free, and the `held` bytes that states have already. None where the system does not say."""
-    rooms = (Room(bound.room(held), bound.name) for bound in _bounds())
+    rooms = (MemoryForStates(bound.room(held), bound.name) for bound in _bounds())
     return min(rooms, key=lambda room: room.bytes, default=None)
 
 

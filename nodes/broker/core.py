@@ -8,7 +8,18 @@ from typing import Protocol
 
 from ...protocol.errors import Error, ProtocolError, UsageError
 from ...protocol.frames import Frame, encode
-from ...protocol.messages import REVISION, Found, Hello, Logged, Message, Ping, Report, Room, Upload, Welcome
+from ...protocol.messages import (
+    REVISION,
+    Found,
+    Hello,
+    Logged,
+    MemoryForStates,
+    Message,
+    Ping,
+    Report,
+    Upload,
+    Welcome,
+)
 from ...protocol.status import Status
 from ...runtime.host import Host, Progress
 from ...runtime.limits import Limits
@@ -39,7 +50,7 @@ class BrokerHost(Host, Protocol):
     def park(self, frame: Frame) -> Extent:
         """Write to a temporary file, from any thread. Raises StorageError rather than fill the disk."""
 
-    def room(self, held: int) -> Room | None:
+    def room(self, held: int) -> MemoryForStates | None:
         """The memory that states can have, given that they hold so much now. None if it is unknown."""
 
     def stopped(self, error: Error | None) -> None:
@@ -156,7 +167,7 @@ class BrokerCore:
     def report(self) -> Report:
         return Report(self._host.stopwatch.seconds, self._traffic.sent, self._traffic.received)
 
-    def room(self) -> Room | None:
+    def room(self) -> MemoryForStates | None:
         return self._host.room(self.shard.held_bytes)
 
     def receive(self, route: Hashable, frame: Frame) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...protocol.errors import LimitError
 from ...protocol.layout import Layout
-from ...protocol.messages import Room
+from ...protocol.messages import MemoryForStates
 from ...runtime.limits import Limits
 from ...runtime.options import Settings
 from .shard.merge import arrays_for
@@ -42,7 +42,13 @@ def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> 
 
 
 def require_room(
-    name: str, new: Footprint, others: list[Footprint], room: Room, limits: Limits, durable: bool, shard: str
+    name: str,
+    new: Footprint,
+    others: list[Footprint],
+    room: MemoryForStates,
+    limits: Limits,
+    durable: bool,
+    shard: str,
 ) -> None:
     before = peak_bytes(others, limits, durable)
     needed = peak_bytes([*others, new], limits, durable) - before

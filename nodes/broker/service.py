@@ -19,7 +19,7 @@ from typing import Self
 from ...protocol.errors import Error, UsageError
 from ...protocol.frames import Frame
 from ...protocol.kernels import WORTH_LOADING
-from ...protocol.messages import Logged, Room
+from ...protocol.messages import Logged, MemoryForStates
 from ...protocol.status import Status
 from ...runtime.host import Progress
 from ...runtime.limits import Limits
@@ -32,7 +32,7 @@ from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.disk import Extent
 from ...runtime.storage.journal import Spill
-from ...runtime.storage.parking import Parking
+from ...runtime.storage.reader_files import ReaderFiles
 from ...runtime.storage.store import Store
 from ...runtime.storage.writer import ThreadedDisk, Writer
 from ...runtime.timers import Timers
@@ -190,7 +190,7 @@ class _Service(LoopHost):
         self, directory: str | os.PathLike[str] | None, bind: str, announce_port: int, config: BrokerConfig
     ) -> None:
         store = None if directory is None else Store(directory)
-        self._parking = Parking(store.directory if store else None)
+        self._reader_files = ReaderFiles(store.directory if store else None)
         if store:
             self._cleanup.callback(store.close)
         self._cleanup.callback(self._spiller.close)
@@ -233,9 +233,9 @@ class _Service(LoopHost):
         self._spiller.add(partial(self._spill.append, record), done)
 
     def park(self, frame: Frame) -> Extent:
-        return self._parking.park(frame)
+        return self._reader_files.park(frame)
 
-    def room(self, held: int) -> Room | None:
+    def room(self, held: int) -> MemoryForStates | None:
         return room_for_states(held)
 
     def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:

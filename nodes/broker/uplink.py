@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ...protocol.errors import Error, StorageError
 from ...protocol.frames import encode
-from ...protocol.messages import PROTOCOL, REVISION, Hello, Message, Order, Report, Room, Welcome
+from ...protocol.messages import PROTOCOL, REVISION, Hello, MemoryForStates, Message, Order, Report, Welcome
 from ...runtime.host import Host
 from ...runtime.net.channel import Traffic
 from ...runtime.net.link import Link
@@ -26,7 +26,7 @@ class UplinkOwner(Protocol):
 
     def report(self) -> Report: ...
 
-    def room(self) -> Room | None: ...
+    def room(self) -> MemoryForStates | None: ...
 
 
 class Uplink:

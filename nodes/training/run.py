@@ -315,7 +315,7 @@ class Run:
         self._push_the_rest(can_go_on)
         if self._phase is RunPhase.JOINED:
             peers = int(self._settings.options.get("workers", world_size())) if waits else 0
-            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on, afresh=True)
+            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on and waits, afresh=True)
 
     def _push_the_rest(self, can_go_on: bool) -> None:
         """A change with no step counted leaves too, and weighs what it would in `sync`."""

@@ -57,6 +57,7 @@ class Base:
         self.influence: Influence = 0.0  # of the remainder in the caller's arrays; 0 if there is none
         self._left: RemainderCopy | None = None  # of that remainder, if it is tracked
         self._digests: Digests = {}  # if it is not
+        self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
         return self._transfers.calls.compute(self._transfers.lane, work, self._layout.elements)
@@ -197,11 +198,12 @@ class Base:
     def _parameters(self) -> list[Tensor]:
         return [tensor for tensor in self._layout.tensors if tensor.kind is Kind.PARAMETER]
 
-    def reload(self) -> Steps[None]:
+    def reload(self, only_if_newer: bool = False) -> Steps[None]:
         """Overwrite the caller's arrays with the newest version."""
         self.phase = SyncPhase.RELOADING
         yield from self._transfers.catch_up(self._replica)
-        yield from self.load()
+        if self._replica.version > self.version or not only_if_newer:
+            yield from self.load()
         self._rest()
 
     def load(self) -> Steps[None]:
@@ -233,8 +235,7 @@ class Base:
     def owed_if_untouched(self, tensor: Tensor, start: int, stop: int) -> Array | None:
         """In a chunk that the caller has changed since, the remainder cannot be told from the change."""
         as_left = self._digests.get((self._local.tied.get(tensor.index, tensor.index), start))
-        return (
-            self.owed(tensor, start, stop)
-            if digest(self._local.read(tensor, start, stop)) == as_left
-            else None
-        )
+        if digest(self._local.read(tensor, start, stop)) == as_left:
+            return self.owed(tensor, start, stop)
+        self.was_overwritten = True
+        return None

@@ -194,13 +194,22 @@ class OpenState:
         return delta
 
     def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:
-        """Hand over, leave the rounds, wait until `peers` workers have come and gone, and load the end."""
-        yield from self.hand_over(arrays)
+        """Hand over, leave the rounds, wait until `peers` workers have come and gone, and load the end.
+
+        With no peers, there may be no version yet that holds the remainder. The arrays then keep it, so
+        this must not be called again.
+        """
+        if peers:
+            yield from self.hand_over(arrays)
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             with self.base.holding(arrays):
+                yield from self.base.require()
+                yield from self.base.land()
+                if kept := (yield from self._send_remainders(self.base.owed)):
+                    yield from self._transfers.committed(kept)
                 yield from self._leave_rounds(peers)
-                yield from self.base.reload()
+                yield from self.base.reload(only_if_newer=kept is not None)
 
     def _leave_rounds(self, peers: int) -> Steps[None]:
         """For the last worker, this ends once the newest version is exact."""
@@ -222,6 +231,12 @@ class OpenState:
                 in_arrays = self.base.owed_if_untouched
             if delta := (yield from self._send_remainders(in_arrays)):
                 yield from self._transfers.committed(delta)
+            if self.base.was_overwritten:
+                logger.warning(
+                    "The arrays of state %r were changed after their last sync, so what the codec held back "
+                    "in them is left out of the final version. Sync once more, or close first.",
+                    self.name,
+                )
             if inflight.seq:
                 yield from self._leave_rounds(0)
 

@@ -28,7 +28,7 @@ class Catalog:
         host: Host,
         log: Log,
         limits: Limits,
-        room: Callable[[], m.Room | None],
+        room: Callable[[], m.MemoryForStates | None],
         lead: Callable[[int], LedState],
     ) -> None:
         self._room = room

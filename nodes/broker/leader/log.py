@@ -9,7 +9,7 @@ import msgspec
 
 from ....protocol.errors import StorageError, UsageError
 from ....protocol.frames import encode
-from ....protocol.messages import REVISION, Enrol, Entry, Hello, Logged, Order, Report, Room, Serve
+from ....protocol.messages import REVISION, Enrol, Entry, Hello, Logged, MemoryForStates, Order, Report, Serve
 from ....runtime.storage.disk import Disk
 from ..ledger import Ledger
 from ..peer import Peer
@@ -23,7 +23,7 @@ class Follower:
     peer: Peer | None = None
     address: str | None = None
     report: Report = field(default_factory=lambda: Report({}, 0, 0))
-    room: Room | None = None
+    room: MemoryForStates | None = None
 
 
 class Log:

@@ -55,7 +55,7 @@ class Leader:
         limits: Limits,
         announce: Callable[[m.Announce], None],
         status: Callable[[], Status],
-        room: Callable[[], m.Room | None],
+        room: Callable[[], m.MemoryForStates | None],
         stopped: Callable[[], None],
     ) -> None:
         self._host = host

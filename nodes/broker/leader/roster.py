@@ -35,7 +35,7 @@ class Sender:
     namesake: int | None = None  # given when a status first lists it
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
     sketch: list[float] = field(default_factory=list)
-    has_twin: bool = False
+    was_told_of_same_deltas: bool = False
 
 
 class Finishing(NamedTuple):

@@ -31,7 +31,7 @@ from .ending import ExactEnding
 from .log import Log
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Shares, listed, schedule_for
-from .twins import compare_sketches
+from .same_deltas import compare_sketches
 
 ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender has gone
 STALE_ROUNDS = 16
@@ -301,7 +301,7 @@ class LedState:
             others = (
                 f"waiting for {listed(names)} to finish"
                 if names
-                else "waiting for workers that have not started"
+                else "waiting for workers that have not started, or may be restarted"
             )
             for sender in long:
                 if text := others if sender in self.roster.finishing else blocker:

@@ -23,7 +23,7 @@ FLIGHT_BYTES = 32 << 20  # sent and not yet acknowledged; divided among the read
 _LEAST_FLIGHT_BYTES = 256 << 10
 _RETRY_SECONDS = 1.0
 
-Parked = Extent | StorageError
+FrameOnDisk = Extent | StorageError
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Outgoing:
     """A patch, a lossless copy of a span, or rows of it. Encoded once, whoever asks."""
 
     size: int
-    parts: list[Frame | Parked] = field(default_factory=list)
+    parts: list[Frame | FrameOnDisk] = field(default_factory=list)
     uses: int = 0  # frames that wait in an outbox, and plans to put some there
     charged: bool = False  # to the budget
 
@@ -61,7 +61,7 @@ class ReaderBudget:
             answer.charged = False
             self.charged_bytes -= answer.size
 
-    def parked(self, frame: Frame) -> Parked:
+    def parked(self, frame: Frame) -> FrameOnDisk:
         """Writes, so it belongs in a job. A failure costs its readers a retry, and ends no broker."""
         assert self.park
         try:

@@ -13,7 +13,7 @@ from ....runtime.options import resolve
 from ..footprint import Footprint
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
-from .outbox import Outbox, Outgoing, Parked, ReaderBudget
+from .outbox import FrameOnDisk, Outbox, Outgoing, ReaderBudget
 from .staging import Source
 
 _MOST_PATCHES = 256
@@ -117,7 +117,7 @@ class ServedState:
         if not patch.uses or self._budget.charge(patch):
             return
 
-        def park() -> list[Frame | Parked]:
+        def park() -> list[Frame | FrameOnDisk]:
             """By now, the readers of a patch that was only queued may all have had it."""
             frames = [part for part in patch.parts if isinstance(part, bytes | memoryview)]
             return [self._budget.parked(frame) for frame in frames] if patch.uses else []
@@ -164,11 +164,11 @@ class ServedState:
         *,
         park: bool,
     ) -> None:
-        def make(work: Callable[[], Frame]) -> tuple[Frame | Parked, float]:
+        def make(work: Callable[[], Frame]) -> tuple[Frame | FrameOnDisk, float]:
             frame, seconds = self._stopwatch.timed(work)
             return self._budget.parked(frame) if park else frame, seconds
 
-        def done(result: tuple[Frame | Parked, float]) -> None:
+        def done(result: tuple[Frame | FrameOnDisk, float]) -> None:
             part, seconds = result
             self._stopwatch.charge(phase, seconds)
             into.parts.append(part)

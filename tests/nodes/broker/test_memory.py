@@ -13,7 +13,7 @@ from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.worker import core as worker_core
 from syncline.nodes.worker.core import Model
 from syncline.protocol.layout import Layout, TensorSpec
-from syncline.protocol.messages import Options, Room
+from syncline.protocol.messages import MemoryForStates, Options
 from syncline.runtime import cgroups, memory
 from syncline.runtime.limits import Limits
 from syncline.runtime.options import resolve
@@ -80,16 +80,16 @@ async def test_the_largest_state_that_is_admitted_runs_through_a_late_reader_and
 def test_the_remainder_the_rules_memory_and_a_checkpoint_all_count(tmp_path, options, durable, copies):
     with World(tmp_path if durable else None) as world:
         worker = Worker(world.start_brokers(), "a")
-        world.rooms[0] = Room(copies * 4000 - 1, "the limit")
+        world.rooms[0] = MemoryForStates(copies * 4000 - 1, "the limit")
         with pytest.raises(syncline.LimitError, match="on the broker, but the limit leaves"):
             worker.open("model", model(0.004), **options)
-        world.rooms[0] = Room(copies * 4000, "the limit")
+        world.rooms[0] = MemoryForStates(copies * 4000, "the limit")
         worker.open("model", model(0.004), **options)
 
 
 def test_other_states_count_and_one_that_exists_can_always_be_opened():
     with World() as world:
-        world.rooms[0] = Room(12 * MB, "the limit")
+        world.rooms[0] = MemoryForStates(12 * MB, "the limit")
         worker = Worker(world.start_brokers(), "a")
         for name in "ab":
             worker.open(name, model(1))
@@ -97,18 +97,18 @@ def test_other_states_count_and_one_that_exists_can_always_be_opened():
             syncline.LimitError, match=r"needs 5 MB.* leaves 2 MB beside the 10 MB that other"
         ):
             worker.do(worker.core.publish("c", model(1)))
-        world.rooms[0] = Room(0, "the limit")
+        world.rooms[0] = MemoryForStates(0, "the limit")
         Worker(world, "b").open("a", model(1))
 
 
 def test_a_further_shard_is_judged_by_its_own_memory_and_its_own_span():
     with World(shards=2) as world:
-        world.rooms[1] = Room(8 * MB, "its limit")
+        world.rooms[1] = MemoryForStates(8 * MB, "its limit")
         worker = Worker(world.start_brokers(), "a")
         with pytest.raises(syncline.LimitError, match="on shard 1 at tcp://shard1:7700, but its limit"):
             worker.open("model", model(4))
         worker.open("model", model(2))
-        world.rooms[1] = Room(0, "its limit")
+        world.rooms[1] = MemoryForStates(0, "its limit")
         world.clock.run(2)
         with pytest.raises(syncline.LimitError, match="on shard 1"):
             worker.open("second", model(1))

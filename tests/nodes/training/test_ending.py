@@ -104,6 +104,18 @@ def test_workers_that_do_not_wait_still_leave_everything(hub):
     assert_near(hub.pull()["w"], 2 * LEARNT)
 
 
+def test_a_worker_that_leaves_first_without_waiting_keeps_its_remainder_in_its_model(hub):
+    models = [{"w": np.zeros(8, np.float32)} for _ in range(2)]
+    runs = together(lambda rank: hub.join(models[rank], workers=2, wait=False))
+    for model in models:
+        model["w"] += LEARNT
+    together(lambda rank: runs[rank].step())
+    for model, run in zip(models, runs, strict=True):
+        run.close()
+        assert_near(model["w"], LEARNT)
+    assert_near(hub.pull()["w"], LEARNT)
+
+
 def test_what_only_the_shard_held_back_arrives_too(hub):
     assert_near(trained(hub, "model", [[np.array([100.0, 0])], [np.array([0, 2.0])]]), [50, 1])
 
@@ -171,7 +183,7 @@ async def test_the_async_library_hands_over_when_it_closes(call, shards):
 
 
 @pytest.mark.parametrize("edited", [slice(None), 12_345], ids=["all", "one value"])
-async def test_a_close_hands_over_no_change_that_was_made_after_the_last_sync(cluster, edited):
+async def test_a_close_hands_over_no_change_that_was_made_after_the_last_sync(cluster, caplog, edited):
     learnt = np.resize(LEARNT, 20_000)
     arrays = {name: np.zeros_like(learnt) for name in ("edited", "left", "tied")}
     arrays["tied"] = arrays["left"]
@@ -184,6 +196,7 @@ async def test_a_close_hands_over_no_change_that_was_made_after_the_last_sync(cl
     await state.close()
     final = await (await (await cluster.client()).observe("model")).pull()
     assert_near(final["edited"], synced["edited"])
+    assert "were changed after their last sync" in caplog.text
     assert_near([final["left"], final["tied"]], [learnt] * 2)
 
 

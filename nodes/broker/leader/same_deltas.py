@@ -23,11 +23,11 @@ def compare_sketches(roster: Roster, sender: Sender, sketch: list[float]) -> Non
             return
 
 
-def _tell(roster: Roster, sender: Sender, twin: Sender) -> None:
-    if not sender.has_twin:
-        sender.has_twin = True
+def _tell(roster: Roster, sender: Sender, other: Sender) -> None:
+    if not sender.was_told_of_same_deltas:
+        sender.was_told_of_same_deltas = True
         text = (
-            f"This worker and {twin.peer.hello.name} send the same deltas, so they seem to draw the same "
+            f"This worker and {other.peer.hello.name} send the same deltas, so they seem to draw the same "
             "batches, and the second adds nothing. Give each worker its own data, or seed it with "
             "syncline.rank()."
         )

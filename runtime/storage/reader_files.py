@@ -14,7 +14,7 @@ from .journal import Spill
 _RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk
 
 
-class Parking:
+class ReaderFiles:
     """Any thread may use it. It leaves a reserve free, since a journal that finds none ends the broker."""
 
     def __init__(self, directory: Path | None) -> None:
