@@ -27,10 +27,10 @@ class Stopwatch:
         return seconds
 
     def switch(self, phase: str) -> None:
-        now = max(self._clock(), self._since)
-        self._seconds[self._phase] += now - self._since
+        if (now := self._clock()) > self._since:
+            self._seconds[self._phase] += now - self._since
+            self._since = now
         self._phase = phase
-        self._since = now
 
     def timed(self, work: Callable[[], T]) -> tuple[T, float]:
         """The result, and the seconds to `charge`."""

@@ -1,11 +1,10 @@
 """The version that a worker's arrays started from, and the one sync that moves it on."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -112,15 +111,18 @@ class Base:
 
     # Moving it
 
-    @contextmanager
-    def holding(self, arrays: Mapping[str, Array]) -> Iterator[None]:
+    def holding(self, arrays: Mapping[str, Array]) -> Self:
+        """Checks the arrays at once. They are the base's to touch until the `with` block ends."""
         self._local.bind(arrays)
-        try:
-            yield
-        finally:
-            self._local.release()
-            if self.phase is SyncPhase.AWAITED:
-                self.phase = SyncPhase.TRAVELLING
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._local.release()
+        if self.phase is SyncPhase.AWAITED:
+            self.phase = SyncPhase.TRAVELLING
 
     def send(self, push: m.Push, overlap: bool) -> Steps[None]:
         """Begin a sync: send the caller's arrays minus the base."""
@@ -178,7 +180,8 @@ class Base:
                 None if self._left else self._digests,
             )
             yield from self._transfers.receive(self._replica, landing)
-            yield from self._reweigh(synced.left, self._transfers.influence(receipt))
+            if not self._settings.codec.lossless:
+                yield from self._reweigh(synced.left, self._transfers.influence(receipt))
         self._rest()
         return error_named(receipt.error, receipt.text) if receipt.error else None
 

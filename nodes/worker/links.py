@@ -19,7 +19,7 @@ from ...runtime.net.addresses import beside
 from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Link
 from .announcements import Announcements
-from .calls import CallProgress, Calls, Cancelled, Condition, Steps
+from .calls import Call, CallProgress, Calls, Cancelled, Condition, Steps
 from .outage import EXPLAIN_SECONDS, Absence, Contact, Outage
 
 logger = logging.getLogger("syncline")
@@ -95,6 +95,8 @@ class Links:
 
     def reaches(self, opening: Opening) -> bool:
         """A state needs only the leader and its own shards."""
+        if self.outage.contact is Contact.WHOLE:
+            return self._wants_data
         return self.control.up and all(shard in self.data and self.data[shard].up for shard in opening.shards)
 
     @property
@@ -109,22 +111,26 @@ class Links:
 
     def until(self, condition: Condition, opening: Opening | None = None) -> Steps[None]:
         """Wait for a condition, unless the call is cancelled or the broker is lost first."""
-        call = self.calls.current
-        outage = self.outage
-
-        def is_cut_off() -> bool:
-            overdue = outage.error or (
-                outage.is_waiting and outage.seconds(self.host.now()) >= call.outage_seconds
-            )
-            return bool(overdue) and not (opening and self.reaches(opening))
-
         if not condition():
-            if call.progress is CallProgress.STARTED:
+            call = self.calls.current
+            outage = self.outage
+            if outage.error and call.progress is CallProgress.STARTED:
                 outage.try_anew(self.host.now())
-            yield lambda: condition() or call.cancelled or is_cut_off() or (opening and opening.failure)
+            yield (
+                lambda: (
+                    condition()
+                    or call.cancelled
+                    or (outage.contact is not Contact.WHOLE and self._is_cut_off(call, opening))
+                    or (opening and opening.failure)
+                )
+            )
             if not condition():
                 self.check(opening)
                 raise UnreachableError(str(outage.error or f"Cannot reach {self._absence().who}."))
+
+    def _is_cut_off(self, call: Call, opening: Opening | None) -> bool:
+        overdue = self.outage.error or self.outage.seconds(self.host.now()) >= call.outage_seconds
+        return bool(overdue) and not (opening and self.reaches(opening))
 
     def within(self, seconds: float, condition: Condition, opening: Opening | None = None) -> Steps[bool]:
         """As `until`, but False if the time runs out first."""

@@ -1,8 +1,8 @@
 """The calls on one opened state. They are pure: the client's thread and the simulator both drive them."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -64,23 +64,21 @@ class OpenState:
                 logger.warning(_REFUSED_MEANWHILE, earlier.receipt.text)
         self._links.check(self.inflight)
 
-    @contextmanager
-    def _skipping_misuse(self) -> Iterator[None]:
+    def _skip(self) -> None:
         """The round need not wait for a delta that this worker itself refuses."""
-        try:
-            yield
-        except UsageError:
-            self._links.control.send(m.Skip(self.inflight.sender))
-            raise
+        self._links.control.send(m.Skip(self.inflight.sender))
 
     def push(self, values: Mapping[str, Any], weight: Any = 1, loss: Any = None) -> Steps[int]:
         transfers = self._transfers
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             self._links.calls.enter("encode")
-            with self._skipping_misuse():
+            try:
                 weight, loss = _numbers(weight, loss)
                 pushed = Pushed(self.name, self.layout, self.settings, self._remainders, values)
+            except UsageError:
+                self._skip()
+                raise
             self._links.host.load_kernels(pushed.elements, self.layout.float_sizes)
             delta = Delta(self.inflight.next_push(weight))
             delta.push.loss = loss
@@ -109,24 +107,30 @@ class OpenState:
         sketch: Iterable[float] = (),
     ) -> Steps[int]:
         """With `overlap`, returns once the delta is encoded; `land` does the rest."""
-        with self._writers.queued() as my_turn, ExitStack() as held:
+        with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
-            with self._skipping_misuse():
+            try:
                 weight, loss = _numbers(weight, loss)
-                held.enter_context(self.base.holding(arrays))
-                yield from self.base.require()
-            if refusal := (yield from self.base.land()):
-                logger.warning(_REFUSED_MEANWHILE, refusal)
-            self._links.check(self.inflight)
-            self._links.calls.enter("encode")
-            push = self.inflight.next_push(weight)
-            push.loss = loss
-            push.sketch = list(sketch)
-            push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
-            self._last_synced = None
-            yield from self.base.send(push, overlap)
-            if not overlap and (refusal := (yield from self.base.land())):
-                raise refusal
+                if self.base.phase is SyncPhase.MISSING:
+                    with self.base.holding(arrays):  # so that wrong arrays cost no download
+                        yield from self.base.require()
+                holding = self.base.holding(arrays)
+            except UsageError:
+                self._skip()
+                raise
+            with holding:
+                if self.base.is_moving and (refusal := (yield from self.base.land())):
+                    logger.warning(_REFUSED_MEANWHILE, refusal)
+                self._links.check(self.inflight)
+                self._links.calls.enter("encode")
+                push = self.inflight.next_push(weight)
+                push.loss = loss
+                push.sketch = list(sketch)
+                push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
+                self._last_synced = None
+                yield from self.base.send(push, overlap)
+                if not overlap and (refusal := (yield from self.base.land())):
+                    raise refusal
             if not (overlap or self.settings.codec.lossless):
                 self._last_synced = dict(arrays)
             return self.base.version

@@ -111,7 +111,8 @@ class LedState:
             return
         is_stale = offer.push is None and self._is_stale(push)
         offer.push = push
-        compare_sketches(self.roster, sender, push.sketch)
+        if push.sketch:
+            compare_sketches(self.roster, sender, push.sketch)
         if push.sender in self.schedule.held:
             return
         if not 0 <= push.weight <= MAX_MAGNITUDE:
@@ -260,6 +261,10 @@ class LedState:
             if (deadline := self.schedule.deadline()) < self._alarm:
                 self._alarm = deadline
                 self._host.call_at(deadline, self._ring)
+        if self.roster.finishing or not self.record.members:
+            self._end(now)
+
+    def _end(self, now: float) -> None:
         done = self.roster.releasable(now, deltas_coming=bool(self._offers))
         if (done or self.roster.is_deserted) and not self.ending.make_exact():
             return

@@ -5,7 +5,18 @@ from functools import partial
 
 from ....protocol.errors import Error, ProtocolError, StorageError
 from ....protocol.frames import Frame
-from ....protocol.messages import Commit, Create, Discard, Drop, Inspected, Logged, Order, Staged, Upload
+from ....protocol.messages import (
+    Commit,
+    Create,
+    Discard,
+    Drop,
+    Form,
+    Inspected,
+    Logged,
+    Order,
+    Staged,
+    Upload,
+)
 from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
 from ....runtime.storage.disk import Disk, Extent
@@ -134,7 +145,8 @@ class Shard:
             return None
         key = (upload.state, upload.sender, upload.seq)
         if key not in self._stagings:
-            self._stagings[key] = Staging(upload.parts, upload.replace, segment, uploader)
+            is_remainder = bool(upload.pieces) and upload.pieces[0].form is Form.REMAINDER
+            self._stagings[key] = Staging(upload.parts, upload.replace, segment, uploader, is_remainder)
         staging = self._stagings[key]
         return None if upload.part in staging.parts or staging.refusal else staging
 

@@ -16,11 +16,6 @@ from ....runtime.options import Settings
 from ....runtime.storage.disk import Extent
 
 _RAW = Raw()
-_FORMS = {
-    Kind.PARAMETER: (Form.DELTA, Form.REMAINDER),
-    Kind.BUFFER: (Form.DELTA, Form.VALUE),
-    Kind.EXACT: (Form.DELTA, Form.VALUE, Form.UNCHANGED),
-}
 
 
 class Part:
@@ -61,6 +56,7 @@ class Staging:
     replace: bool
     segment: int  # the journal cannot be trimmed past its first part
     uploader: Hashable
+    is_remainder: bool  # its pieces all have that form, or none has
     parts: dict[int, Part] = field(default_factory=dict)
     chunks: set[tuple[int, int]] = field(default_factory=set)
     refusal: tuple[str, str] | None = None
@@ -68,11 +64,6 @@ class Staging:
     @property
     def complete(self) -> bool:
         return len(self.parts) == self.expected
-
-    @property
-    def is_remainder(self) -> bool:
-        """Its pieces all have that form, or none has."""
-        return any(part.pieces[0].form is Form.REMAINDER for part in self.parts.values() if part.pieces)
 
     def sources(self, share: float) -> Iterator[Source]:
         for _, part in sorted(self.parts.items()):
@@ -94,14 +85,18 @@ def check_upload(
         raise _malformed("its parts disagree")
     if sum(piece.size for piece in upload.pieces) != len(upload.data):
         raise _malformed("its pieces do not add up to its data")
-    _check_remainder(upload, staging, settings.codec)
     for piece in upload.pieces:
         if piece.tensor not in spans or piece.stop <= piece.start:
             raise _malformed("a piece is empty or belongs to another shard")
         tensor = tensors[piece.tensor]
         if piece.form is not Form.ROWS:
             _check_chunk(tensor, piece, spans[piece.tensor], staging, settings.codec)
-        elif upload.replace or tensor.kind is not Kind.PARAMETER or not settings.rule.linear:
+        elif (
+            upload.replace
+            or staging.is_remainder
+            or tensor.kind is not Kind.PARAMETER
+            or not settings.rule.linear
+        ):
             raise _malformed("this state takes no rows")
     if not upload.replace:
         _check_values(upload, tensors, spans, settings.codec)
@@ -109,13 +104,6 @@ def check_upload(
         owned = sum(-(-(stop - start) // layout.CHUNK_ELEMENTS) for start, stop in spans.values())
         if len(staging.chunks) != owned:
             raise _malformed("it replaces only some chunks")
-
-
-def _check_remainder(upload: Upload, staging: Staging, codec: Codec) -> None:
-    kinds = {piece.form is Form.REMAINDER for piece in upload.pieces}
-    kinds |= {staging.is_remainder} if staging.parts else set()
-    if True in kinds and (False in kinds or codec.lossless):
-        raise _malformed("a remainder is mixed with a delta, or its codec leaves none")
 
 
 def _check_values(
@@ -141,13 +129,23 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
     whole = piece.start % layout.CHUNK_ELEMENTS == 0 and piece.start >= span[0]
     if not whole or piece.stop != min(piece.start + layout.CHUNK_ELEMENTS, span[1]):
         raise _malformed("a piece is not a chunk of this shard")
-    if piece.form not in ((Form.VALUE,) if staging.replace else _FORMS[tensor.kind]):
+    if piece.form not in _forms(tensor, staging, codec):
         raise _malformed("a piece has the wrong form")
     if piece.size != encoded_size(tensor, piece.form, piece.stop - piece.start, codec):
         raise _malformed("a piece has the wrong size")
     if (piece.tensor, piece.start) in staging.chunks:
         raise _malformed("it holds a chunk twice")
     staging.chunks.add((piece.tensor, piece.start))
+
+
+def _forms(tensor: Tensor, staging: Staging, codec: Codec) -> tuple[Form, ...]:
+    if staging.replace:
+        return (Form.VALUE,)
+    if staging.is_remainder:
+        return (Form.REMAINDER,) if tensor.kind is Kind.PARAMETER and not codec.lossless else ()
+    if tensor.kind is Kind.PARAMETER:
+        return (Form.DELTA,)
+    return (Form.DELTA, Form.VALUE, Form.UNCHANGED) if tensor.kind is Kind.EXACT else (Form.DELTA, Form.VALUE)
 
 
 def _check_rows(tensor: Tensor, piece: Piece, data: Array, span: tuple[int, int]) -> Array:
