@@ -8,9 +8,9 @@ import numpy as np
 
 from ...adapters.base import Adapter, Arrays
 from ...adapters.optimizers import Copies
+from .history import History, Interval, WeightReader, norm
 from .replaced import Replaced
 from .sketch import Sketch
-from .trail import Sampler, Stretch, Trail, norm
 from .undone import Undone
 from .unsent import Unsent
 
@@ -46,17 +46,17 @@ class Checks:
     ) -> None:
         """Made before `join` loads the newest version."""
         self._adapter = adapter
-        self._sampler = Sampler(adapter, arrays)
-        self._trail = Trail(self._sampler.read(arrays))
-        self._undone = Undone(adapter, self._sampler, self._trail, copies)
-        self._replaced = Replaced(self._trail)
+        self._reader = WeightReader(adapter, arrays)
+        self._history = History(self._reader.read(arrays))
+        self._undone = Undone(adapter, self._reader, self._history, copies)
+        self._replaced = Replaced(self._history)
         self._unsent = Unsent(adapter, fingerprints)
-        self._sketch = Sketch(self._sampler)
+        self._sketch = Sketch(self._reader)
         self._unsent_sketch: list[float] = []
         self._said: set[Finding] = set()
         self._steps = 0  # of the run, when the model was last found
         self._closing = False
-        self._restored: Stretch | None = None
+        self._restored: Interval | None = None
 
     @property
     def wants_step(self) -> bool:
@@ -74,26 +74,26 @@ class Checks:
 
     @np.errstate(all="ignore")  # the broker refuses what is not finite, and says why
     def found(self, arrays: Arrays, steps: int) -> None:
-        stretch = self._trail.stretch_to(self._sampler.read(arrays), steps - self._steps)
+        interval = self._history.interval_to(self._reader.read(arrays), steps - self._steps)
         loaded = self._adapter.loaded_by_script()
-        if not (stretch.steps or stretch.length or loaded):  # as between a landing and the next push
+        if not (interval.steps or interval.length or loaded):  # as between a landing and the next push
             return
         self._steps = steps
         # DDP replicas take the same steps on purpose, so the first speaks for them all.
-        if (sketch := self._sketch.judge(stretch, self._closing)) and not self._adapter.replica():
+        if (sketch := self._sketch.judge(interval, self._closing)) and not self._adapter.replica():
             self._unsent_sketch = sketch
         if Finding.UNSENT not in self._said:
             self._say(Finding.UNSENT, self._unsent.judge())
         if Finding.UNDONE not in self._said:
-            self._say(Finding.UNDONE, self._undone.judge(stretch))
-        if self._closing and (loaded or self._replaced.judge_last(stretch)):
-            self._restored = stretch
-        elif loaded or self._replaced.judge(stretch):
+            self._say(Finding.UNDONE, self._undone.judge(interval))
+        if self._closing and (loaded or self._replaced.judge_last(interval)):
+            self._restored = interval
+        elif loaded or self._replaced.judge(interval):
             self._say(Finding.REPLACED, _REPLACED)
-        self._trail.add(stretch)
+        self._history.add(interval)
 
     def left(self, arrays: Arrays) -> None:
-        self._trail.leave_at(self._sampler.read(arrays))
+        self._history.leave_at(self._reader.read(arrays))
 
     def take_sketch(self) -> list[float]:
         sketch = self._unsent_sketch
@@ -106,7 +106,7 @@ class Checks:
     @np.errstate(all="ignore")
     def end_closing(self) -> None:
         if restored := self._restored:
-            if norm(self._trail.loaded - restored.end) > self._sampler.epsilon * 4 * norm(restored.end):
+            if norm(self._history.loaded - restored.end) > self._reader.epsilon * 4 * norm(restored.end):
                 log.warning(_NOT_KEPT)
             else:
                 self._say(Finding.REPLACED, _REPLACED)

@@ -6,17 +6,17 @@ import numpy as np
 
 from ....protocol.messages import SKETCH_VALUES
 from ...adapters.operations import Sample
-from .trail import Picked, Sampler, Stretch, norm
+from .history import Interval, Picked, WeightReader, norm
 
 _LAST_STEP = 8  # a fixed step, since workers that sync by the clock put different steps into a delta
 _ATTEMPTS = 8
 
 
 class Sketch:
-    """Of steps 2 to 8, or of the first whole stretch that tells. Many first steps ignore the data."""
+    """Of steps 2 to 8, or of the first whole interval that tells. Many first steps ignore the data."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, reader: WeightReader) -> None:
+        self._reader = reader
         self._steps = 0
         self._picks: list[Picked | None] = []
         self._attempts = _ATTEMPTS
@@ -28,17 +28,17 @@ class Sketch:
     def step(self) -> None:
         self._steps += 1
         if self._steps in (1, _LAST_STEP):
-            self._picks.append(self._sampler.pick())
+            self._picks.append(self._reader.pick())
 
-    def judge(self, stretch: Stretch, closing: bool) -> list[float]:
+    def judge(self, interval: Interval, closing: bool) -> list[float]:
         """The sketch, once, and otherwise nothing."""
         if not self._attempts:
             return []
         self._attempts -= 1
-        marks = [self._sampler.fetch(picked) for picked in self._picks if picked]
+        marks = [self._reader.fetch(picked) for picked in self._picks if picked]
         self._picks = []
-        start = marks[0] if marks and not (closing and stretch.steps == 1) else stretch.start
-        change = (marks[1] if len(marks) == 2 else stretch.end) - start
+        start = marks[0] if marks and not (closing and interval.steps == 1) else interval.start
+        change = (marks[1] if len(marks) == 2 else interval.end) - start
         if not _depends_on_the_data(change, start):
             return []
         self._attempts = 0

@@ -13,7 +13,7 @@ from ...adapters.base import Adapter
 from ...adapters.instances import instances, subclasses
 from ...adapters.operations import Sample
 from ...adapters.optimizers import Copies, holds_copies
-from .trail import Picked, Sampler, Stretch, Trail
+from .history import History, Interval, Picked, WeightReader
 
 _SUSPECT = 0.2  # of a sync, taken back by the next
 _SUSPICIONS = 12  # that are followed up
@@ -26,45 +26,45 @@ _REMEDY = (
 
 
 class Undone:
-    def __init__(self, adapter: Adapter, sampler: Sampler, trail: Trail, copies: Copies) -> None:
+    def __init__(self, adapter: Adapter, reader: WeightReader, history: History, copies: Copies) -> None:
         self._adapter = adapter
-        self._sampler = sampler
-        self._trail = trail
+        self._reader = reader
+        self._history = history
         self._copies = copies
         self._syncs = 0  # that moved the model
         self._suspicions = 0
         self._others: list[weakref.ref[object]] = []  # the optimizers of this process
         self._snaps = 0  # in a row
         self._returns = 0  # in a row
-        self._steps: list[Picked | None] = []  # the model after each of the first steps of this stretch
+        self._steps: list[Picked | None] = []  # the model after each of the first steps of this interval
 
     @property
     def wants_step(self) -> bool:
-        return self._is_probed and len(self._steps) < 2 and bool(self._trail.correction.any())
+        return self._is_probed and len(self._steps) < 2 and bool(self._history.correction.any())
 
     @property
     def _is_probed(self) -> bool:
-        """Whether this stretch is examined closely. What undoes one sync undoes them all."""
+        """Whether this interval is examined closely. What undoes one sync undoes them all."""
         number = self._syncs + 1
         return bool(number <= _FIRST_PROBES or self._snaps or self._returns or not number & (number - 1))
 
     def step(self) -> None:
-        self._steps.append(self._sampler.pick())
+        self._steps.append(self._reader.pick())
 
-    def judge(self, stretch: Stretch) -> str | None:
-        steps = [self._sampler.fetch(picked) for picked in self._steps if picked]
+    def judge(self, interval: Interval) -> str | None:
+        steps = [self._reader.fetch(picked) for picked in self._steps if picked]
         self._steps = []
-        correction = self._trail.correction
+        correction = self._history.correction
         if not (size := correction @ correction):
             return None
         probed = self._is_probed
         self._syncs += 1
         back = -correction / size
         if len(steps) == 2:
-            self._snaps = self._snaps + 1 if _snapped(stretch.start, steps[0], steps[1], back) else 0
-        self._returns = self._returns + 1 if probed and self._returned(stretch, correction) else 0
-        beyond_rounding = size > (8 * self._sampler.epsilon) ** 2 * (stretch.end @ stretch.end)
-        if beyond_rounding and stretch.change @ back > _SUSPECT and self._suspicions < _SUSPICIONS:
+            self._snaps = self._snaps + 1 if _snapped(interval.start, steps[0], steps[1], back) else 0
+        self._returns = self._returns + 1 if probed and self._returned(interval, correction) else 0
+        beyond_rounding = size > (8 * self._reader.epsilon) ** 2 * (interval.end @ interval.end)
+        if beyond_rounding and interval.change @ back > _SUSPECT and self._suspicions < _SUSPICIONS:
             self._suspicions += 1
             if (culprit := self._search()) is not None:
                 return (
@@ -78,15 +78,15 @@ class Undone:
             )
         return None
 
-    def _returned(self, stretch: Stretch, correction: Sample) -> bool:
+    def _returned(self, interval: Interval, correction: Sample) -> bool:
         """Values that training leaves alone are back. Many steps could converge to the bit, but not one."""
-        last = self._trail.stretches[-1]
-        if not (back := stretch.end == last.end).any():
+        last = self._history.intervals[-1]
+        if not (back := interval.end == last.end).any():
             return False
-        moved = abs(correction) > 4 * self._sampler.epsilon * abs(last.end)
-        back &= moved & (stretch.start != last.start)
-        if stretch.steps != 1:
-            back &= stretch.end == self._trail.joined
+        moved = abs(correction) > 4 * self._reader.epsilon * abs(last.end)
+        back &= moved & (interval.start != last.start)
+        if interval.steps != 1:
+            back &= interval.end == self._history.joined
         return bool(back.sum() > moved.sum() / 4)
 
     def _search(self) -> object | None:

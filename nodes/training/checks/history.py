@@ -17,7 +17,7 @@ _POINTS = 64
 Picked = list[Any]  # a sample that may still be on a device
 
 
-class Sampler:
+class WeightReader:
     """Reads the same places each time, from the arrays of a sync or from the model itself."""
 
     def __init__(self, adapter: Adapter, arrays: Arrays) -> None:
@@ -53,7 +53,7 @@ class Sampler:
 
 
 @dataclass
-class Stretch:
+class Interval:
     """What the script did to the model between two of syncline's looks."""
 
     start: Sample
@@ -63,33 +63,33 @@ class Stretch:
     length: float
 
 
-class Trail:
-    """`stretches[-1].end` is where syncline last found the model, and `loaded` is where it left it."""
+class History:
+    """`intervals[-1].end` is where syncline last found the model, and `loaded` is where it left it."""
 
     def __init__(self, own: Sample) -> None:
         self.joined = own
         self.loaded = own
-        self.correction = np.zeros_like(own)  # what syncline added after the last stretch
-        self.stretches: deque[Stretch] = deque(maxlen=8)
+        self.correction = np.zeros_like(own)  # what syncline added after the last interval
+        self.intervals: deque[Interval] = deque(maxlen=8)
         self.points = [own]  # oldest first, and thinned out
 
     @np.errstate(all="ignore")
     def leave_at(self, loaded: Sample) -> None:
         self.loaded = loaded
-        if self.stretches:
-            self.correction = loaded - self.stretches[-1].end
+        if self.intervals:
+            self.correction = loaded - self.intervals[-1].end
         else:
             self.joined = loaded
 
-    def stretch_to(self, end: Sample, steps: int) -> Stretch:
+    def interval_to(self, end: Sample, steps: int) -> Interval:
         change = end - self.loaded
-        return Stretch(self.loaded, end, steps, change, norm(change))
+        return Interval(self.loaded, end, steps, change, norm(change))
 
-    def add(self, stretch: Stretch) -> None:
-        self.stretches.append(stretch)
-        self.loaded = stretch.end
-        self.correction = np.zeros_like(stretch.end)
-        self.points += [stretch.start, stretch.end]
+    def add(self, interval: Interval) -> None:
+        self.intervals.append(interval)
+        self.loaded = interval.end
+        self.correction = np.zeros_like(interval.end)
+        self.points += [interval.start, interval.end]
         if len(self.points) > _POINTS:
             del self.points[1 : _POINTS // 2 : 2]
 
