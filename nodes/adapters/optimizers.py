@@ -1,6 +1,8 @@
 """An optimizer's own copies of the weights, which must move whenever syncline moves the model."""
 
+import inspect
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,10 @@ from .matching import SAMPLED, Likeness, Match, Matcher, size_of
 from .operations import Sample
 
 log = logging.getLogger("syncline")
+
+# Values cannot show these two things, so the warnings go by names. What is moved never depends on them.
+_NEVER_WRITTEN_BACK = re.compile(r"^(ax|p0)$|(^|_)(ema|swa)($|_)")
+_NAMED_AS_A_COPY = re.compile(r"^(z|x0)$|master|slow")
 
 
 def as_optimizers(given: object) -> list[object]:
@@ -29,12 +35,26 @@ def as_optimizers(given: object) -> list[object]:
     return optimizers
 
 
-def holds_copies(optimizer: object, adapter: Adapter) -> bool:
+def sample_weights(adapter: Adapter) -> dict[str, Sample]:
+    tensors = adapter.tensors()
+    return {name: adapter.operations.sample(tensors[name], SAMPLED) for name in adapter.weights}
+
+
+def minimizes_in_a_step(optimizer: object, adapter: Adapter) -> bool:
+    """Whether it trains this model and cannot step without a closure, as L-BFGS cannot."""
+    step = getattr(type(optimizer), "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if inspect.isfunction(step) else None
+    if closure is None or closure.default is not closure.empty:
+        return False
+    return bool(Holdings([optimizer], adapter.tensors(), adapter.operations).order)
+
+
+def holds_copies(optimizer: object, adapter: Adapter, joined: Mapping[str, Sample]) -> bool:
     """For an optimizer that `join` was not given, and that may well be training another model."""
     operations = adapter.operations
     holdings = Holdings([optimizer], adapter.tensors(), operations)
     if holdings.order:  # it refers to this model
-        return bool(holdings.held and Copies([optimizer], adapter).look())
+        return bool(holdings.held) and Copies([optimizer], adapter, joined).may_be_written_back()
     if any(operations.is_parameter(held.tensor) for held in holdings.held):
         return False
     copies = Copies([optimizer], adapter).look()
@@ -47,6 +67,10 @@ def holds_copies(optimizer: object, adapter: Adapter) -> bool:
         )
         for copy, _, weight in copies
     )
+
+
+def _is_named(path: Path, pattern: re.Pattern[str]) -> bool:
+    return isinstance(path[-1], str) and bool(pattern.search(path[-1]))
 
 
 def _is_nearer_zero(values: Sample, loaded: Sample) -> bool:
@@ -68,23 +92,25 @@ class Copies:
     Tensors that are kept alike share a role. A zero says nothing, so it counts as the rest of its role do.
     """
 
-    def __init__(self, optimizers: Iterable[object], adapter: Adapter) -> None:
-        self._optimizers = list(optimizers)
+    def __init__(
+        self, optimizers: Iterable[object], adapter: Adapter, joined: Mapping[str, Sample] | None = None
+    ) -> None:
+        self.optimizers = list(optimizers)
         self._adapter = adapter
         self._found: dict[Path, list[tuple[str, int | None]]] = {}  # the weights, and where each starts
         self._guessed: set[Path] = set()
         self._roles: set[Path] = set()
-        self._joined: dict[str, Sample] = {}
+        self._joined = joined or {}
         self._moves: list[_Move] = []
         self._blank: dict[Path, list[str]] = {}  # zeros that may be copies of zeros, with those weights
         self._missed: dict[str, Any] = {}  # what `join` loaded into those weights, until the first step
 
     def note_joined(self) -> None:
         """A copy that the first step makes may hold the weights as they were before it."""
-        if self._optimizers:
+        if self.optimizers:
             tensors = self._adapter.tensors()
             operations = self._adapter.operations
-            self._joined = {name: operations.sample(tensors[name], SAMPLED) for name in self._adapter.weights}
+            self._joined = sample_weights(self._adapter)
             blank = {name for names in self._blank.values() for name in names}
             loaded = [name for name in blank & self._joined.keys() if self._joined[name].any()]
             self._missed = {name: operations.clone(operations.floats(tensors[name])) for name in loaded}
@@ -123,11 +149,11 @@ class Copies:
     @np.errstate(all="ignore")
     def look(self) -> list[tuple[Any, str, Any]]:
         """Recognise new copies. Returns all of them, each with its weight's name and its weight."""
-        if not self._optimizers:
+        if not self.optimizers:
             return []
         operations = self._adapter.operations
         own = self._own()
-        holdings = Holdings(self._optimizers, own, operations)
+        holdings = Holdings(self.optimizers, own, operations)
         if not holdings.held:  # as with SGD and Adam
             return []
         matcher = Matcher(self._adapter, own, list(holdings.order), self._joined)
@@ -143,6 +169,25 @@ class Copies:
         for role, members in unsettled.items():
             self._settle(role, list(matcher.match(members)))
         return self._copies(views, matcher)
+
+    def may_be_written_back(self) -> bool:
+        """Whether there is a copy besides those, like ASGD's average, that only record the weights."""
+        return bool(self.look()) and not all(_is_named(path, _NEVER_WRITTEN_BACK) for path in self._found)
+
+    def named(self) -> list[tuple[Any, str]]:
+        """What is called a copy, however far it lies from its weight. Each comes with the weight's name."""
+        operations = self._adapter.operations
+        tensors = self._own()
+        weights = set(self._adapter.weights)
+        return [
+            (held.tensor, name)
+            for held in Holdings(self.optimizers, tensors, operations).held
+            if (name := held.place.owner) is not None
+            and name in weights
+            and _is_named(held.place.path, _NAMED_AS_A_COPY)
+            and operations.floats(held.tensor) is not None
+            and held.tensor.shape == tensors[name].shape
+        ]
 
     def _own(self) -> Mapping[str, Any]:
         """With aliases last, so that a tied tensor goes by the name under which it travels."""

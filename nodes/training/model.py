@@ -26,10 +26,11 @@ class JoinedModel:
         self.wants_step = False  # a plain attribute, since every step reads it
         self._copies.hold()
 
-    def note_joined(self, arrays: Arrays) -> None:
+    def note_joined(self, arrays: Arrays, version: int) -> None:
         self._copies.follow(afresh=True)
         self._copies.note_joined()
         self._adapter.watch_loads()
+        self.checks.note_joined(version)
         self._note_left(arrays)
 
     def step(self) -> None:

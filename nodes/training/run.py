@@ -226,7 +226,7 @@ class Run:
             thread.block(self._noting_the_version(self._state.load_base(arrays)))
             if untrained is None or self._version > 0:  # otherwise the first batch is part of the first delta
                 adapter.write()
-            self._model.note_joined(arrays)
+            self._model.note_joined(arrays, self._version)
         except BaseException:
             thread.close().result()
             raise

@@ -9,6 +9,8 @@ import numpy as np
 from ...adapters.base import Adapter, Arrays
 from ...adapters.optimizers import Copies
 from .history import History, Interval, WeightReader, norm
+from .others import OtherOptimizers
+from .outdated import Outdated
 from .replaced import Replaced
 from .sketch import Sketch
 from .undone import Undone
@@ -30,6 +32,7 @@ _NOT_KEPT = (
 
 class Finding(Enum):
     UNDONE = auto()
+    OUTDATED = auto()
     REPLACED = auto()
     UNSENT = auto()
 
@@ -48,7 +51,9 @@ class Checks:
         self._adapter = adapter
         self._reader = WeightReader(adapter, arrays)
         self._history = History(self._reader.read(arrays))
-        self._undone = Undone(adapter, self._reader, self._history, copies)
+        self._others = OtherOptimizers(adapter, copies.optimizers)
+        self._undone = Undone(self._reader, self._history, copies, self._others)
+        self._outdated = Outdated(adapter, copies)
         self._replaced = Replaced(self._history)
         self._unsent = Unsent(adapter, fingerprints)
         self._sketch = Sketch(self._reader)
@@ -60,13 +65,21 @@ class Checks:
 
     @property
     def wants_step(self) -> bool:
-        return self._sketch.wants_step or self._probes
+        return self._sketch.wants_step or self._probes or self._others.wants_step or self._outdated.wants_step
 
     @property
     def _probes(self) -> bool:
         return Finding.UNDONE not in self._said and self._undone.wants_step
 
+    def note_joined(self, version: int) -> None:
+        self._others.note_joined()
+        self._outdated.note_joined(version)
+
     def step(self) -> None:
+        if self._others.wants_step:
+            self._others.step()
+        if self._outdated.wants_step:
+            self._say(Finding.OUTDATED, self._outdated.step())
         if self._sketch.wants_step:
             self._sketch.step()
         if self._probes:
@@ -94,6 +107,7 @@ class Checks:
 
     def left(self, arrays: Arrays) -> None:
         self._history.leave_at(self._reader.read(arrays))
+        self._outdated.note_moved()
 
     def take_sketch(self) -> list[float]:
         sketch = self._unsent_sketch

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...adapters.base import Adapter, Arrays
 from ...adapters.operations import Sample, positions
@@ -35,6 +36,14 @@ class WeightReader:
     def read(self, arrays: Arrays) -> Sample:
         parts = [arrays[name].flat[places] for name, places in self._places.items()]
         return np.concatenate(parts, dtype=np.float64, casting="unsafe") if parts else np.empty(0)
+
+    def at_a_bound(self, values: Sample) -> NDArray[np.bool_]:
+        """Which values clipping may have set: a tensor's least or greatest, of a size that others share."""
+        ends = np.cumsum([len(places) for places in self._places.values()])
+        parts = np.split(values, ends[:-1])
+        extreme = np.concatenate([(part == part.min()) | (part == part.max()) for part in parts])
+        _, which, counts = np.unique(abs(values), return_inverse=True, return_counts=True)
+        return np.asarray(extreme & (counts[which] > 1))
 
     def pick(self) -> Picked | None:
         """Between syncs. It never waits for a device. None if the model is no longer the one that joined."""

@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from schedulefree import AdamWScheduleFree
 from support.joining import serving, together
-from support.scripts import Listed, Lookahead, Masters, network, regression, train
+from support.scripts import InState, Listed, Lookahead, Masters, network, regression, train
 from torch import nn
 
 import syncline
@@ -66,6 +67,137 @@ def test_a_numpy_script_that_keeps_its_own_weights_is_reported(hub, caplog):
 
     together(worker)
     assert len(said(caplog, "Syncs are being undone")) == 2
+
+
+class DualAveraging(torch.optim.Optimizer):
+    """As in MADGRAD, the weights tend to the first weights less the sum of all gradients."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            first = state.setdefault("x0", weight.detach().clone())
+            state["s"] = state.get("s", 0) + weight.grad
+            weight.data.lerp_(first - 0.03 * state["s"], 0.3)
+
+
+class Leader(DualAveraging):
+    """As in FTRL, the weights are computed from a sum that is no copy of them."""
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            state["z"] = state.get("z", -20 * weight.data) + weight.grad
+            weight.data.copy_(state["z"] / -20)
+
+
+def schedule_free(model):
+    optimizer = AdamWScheduleFree(model.parameters(), 0.05)
+    optimizer.train()
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [DualAveraging, schedule_free])
+def test_a_copy_that_lies_far_from_the_weights_by_the_first_sync_is_reported(hub, caplog, make):
+    def worker(rank):
+        model = regression(0)
+        optimizer = make(model)
+        with hub.join(model, every=50, workers=2) as run:
+            train(model, optimizer, run, 400, seed=rank, half=rank)
+        return type(optimizer).__name__
+
+    name, _ = together(worker)
+    assert len(said(caplog, f"the optimizer {name} keeps its own copy")) == len(caplog.messages) == 2
+
+
+def test_whoever_gave_the_optimizer_is_not_told_to_give_it(hub, caplog):
+    def worker(rank):
+        model = regression(0)
+        optimizer = Leader(model)
+        with hub.join(model, optimizer=optimizer, every=10, workers=2) as run:
+            train(model, optimizer, run, 60, seed=rank, half=rank)
+
+    together(worker)
+    assert len(said(caplog, "use another")) == len(caplog.messages) == 2
+    assert "join(model, optimizer)" not in caplog.text
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("lr", [0.005, 0.05])
+def test_clipped_weights_that_return_to_their_bounds_raise_no_alarm(hub, caplog, every, lr):
+    def worker(rank):
+        model = network(0)
+        optimizer = torch.optim.RMSprop(model.parameters(), lr)
+        optimizer.register_step_post_hook(lambda *_: [w.data.clamp_(-0.01, 0.01) for w in model.parameters()])
+        with hub.join(model, optimizer=optimizer, every=every, workers=2) as run:
+            train(model, optimizer, run, 40, seed=rank, sign=1 - 2 * rank)
+
+    together(worker)
+    assert not said(caplog, "undone")
+
+
+def test_an_average_that_is_never_written_back_raises_no_alarm(hub, caplog):
+    def worker(rank):
+        model = regression(0)
+        with hub.join(model, every=3, workers=2) as run:
+            train(model, torch.optim.ASGD(model.parameters(), 0.1), run, 30, seed=rank, sign=1 - 2 * rank)
+
+    together(worker)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_an_optimizer_that_reaches_its_own_answer_in_one_step_raises_no_alarm(hub, caplog, given):
+    def worker(rank):
+        model = regression(0, zero=True)
+        optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+        x, y = torch.randn(32, 9, generator=torch.Generator().manual_seed(rank)).split(8, 1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (model(x) - y).square().mean()
+            loss.backward()
+            return loss
+
+        with hub.join(model, optimizer=optimizer if given else None, every=3, workers=2) as run:
+            for _ in range(15):
+                run.step(loss=optimizer.step(closure))
+
+    together(worker)
+    assert not caplog.text
+
+
+# An optimizer's saved state
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("loaded", ["before join", "after join", "with the weights", "never"])
+@pytest.mark.parametrize("make", [InState, DualAveraging, schedule_free])
+def test_a_saved_copy_that_rolls_the_model_back_is_reported(hub, caplog, make, loaded, every):
+    model = regression(0)
+    optimizer = make(model)
+    with hub.join(model, optimizer=optimizer, every=10) as run:
+        train(model, optimizer, run, 2, seed=0)
+        weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        train(model, optimizer, run, 150, seed=1)
+    model = regression(1)
+    optimizer = make(model)
+    if loaded == "with the weights":
+        model.load_state_dict(weights)
+    if loaded in ("before join", "with the weights"):
+        optimizer.load_state_dict(state)
+    with hub.join(model, optimizer=optimizer, every=every) as run:
+        if loaded == "after join":
+            optimizer.load_state_dict(state)
+        train(model, optimizer, run, 3, seed=2)
+        texts = said(caplog, "old copy of the weights")
+    # The first weights lie too far from the saved ones to be recognised, so they do not follow join's load.
+    outdated = loaded.endswith("join") or (make is DualAveraging and loaded != "never")
+    assert len(texts) == outdated
+    assert not outdated or model.weight.mean() < 0.9
+    assert all("load both before join()" in text for text in texts)
 
 
 # Weights that are replaced
