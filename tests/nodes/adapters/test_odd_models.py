@@ -147,10 +147,13 @@ def test_quantization_aware_training_trains(hub, caplog, backend, calibrated):
         model = nn.Sequential(
             quantization.QuantStub(), nn.Linear(8, 4), nn.Linear(4, 1), quantization.DeQuantStub()
         )
+        random = torch.Generator().manual_seed(0)  # the first ranges decide how fast it can learn
+        for parameter in model.parameters():
+            parameter.data.uniform_(-0.5, 0.5, generator=random)
         model.qconfig = quantization.get_default_qat_qconfig(backend)
         quantization.prepare_qat(model.train(), inplace=True)
         if calibrated:
-            model(torch.randn(16, 8))
+            model(torch.randn(16, 8, generator=random))
         with hub.join(model, every=10, workers=2) as run:
             train(model, torch.optim.SGD(model.parameters(), 0.02), run, 100, seed=rank)
         return model
