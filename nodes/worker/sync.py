@@ -94,6 +94,7 @@ class Landing:
             indices, values = rows.unpack(tensor, piece, data)
             positions = rows.positions(tensor, piece, indices)
             self._local.add_at(tensor, positions, values - held[positions], values if exact else None)
+            self._digest_anew(tensor, positions)
             return False
         if exact or tensor.kind is Kind.BUFFER:  # adding to a buffer could make a variance negative
             for start in range(piece.start, piece.stop, layout.CHUNK_ELEMENTS):
@@ -113,6 +114,14 @@ class Landing:
         if self._digests is not None:
             self._digests[piece.tensor, piece.start] = digest(local)
         return fused
+
+    def _digest_anew(self, tensor: Tensor, positions: Array) -> None:
+        """Others' rows are no change of the caller's."""
+        if self._digests:
+            size = layout.CHUNK_ELEMENTS
+            for start in (np.unique(positions // size) * size).tolist():
+                values = self._local.read(tensor, start, min(start + size, tensor.size))
+                self._digests[tensor.index, start] = digest(values)
 
     def _step(self, piece: Piece, data: Array, held: Array, sent: Array | None) -> Array:
         step = scratch("step", len(held), held.dtype)
