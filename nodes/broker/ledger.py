@@ -33,7 +33,7 @@ class StateRecord(Struct):
     run: str = ""
     seats: list[str] = []  # who has joined since `run` began
     remainders: list[Counted] = []  # that wait for the next version
-    round_size: int = 0  # the deltas of the last version that had any
+    round_size: int = 0  # the deltas of the last round; a publish is none
     holds_back: bool = False  # the shards may have remainders
 
     def settled(self, sender: int, seq: int) -> bool:
@@ -49,7 +49,8 @@ class StateRecord(Struct):
         self.version = entry.version
         self.weight = entry.weight
         self.remainders = []
-        self.round_size = len(entry.deltas) or self.round_size
+        if entry.deltas and not entry.replace:
+            self.round_size = len(entry.deltas)
         self.holds_back = entry.holds_back
         for delta in entry.deltas:
             self._note(
