@@ -8,7 +8,7 @@ demo: $(VENV)/for-demo
 	$(BIN)/syncline demo $(ARGS)
 
 test: $(VENV)/for-tests
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/for-tests
 	$(BIN)/ruff check
