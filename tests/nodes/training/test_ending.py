@@ -200,6 +200,30 @@ async def test_a_close_hands_over_no_change_that_was_made_after_the_last_sync(cl
     assert_near([final["left"], final["tied"]], [learnt] * 2)
 
 
+async def test_rows_that_another_worker_pushed_cost_no_remainder(cluster):
+    arrays = {"table": np.zeros((2, 8), np.float32)}
+    syncer, pusher = await cluster.workers(2, arrays, codec="q4", rule="sum")
+    arrays["table"] += LEARNT
+    await asyncio.gather(
+        syncer.sync(arrays), pusher.push({"table": syncline.Rows([1], np.ones((1, 8), "f4"))})
+    )
+    await pusher.close()
+    await syncer.close()
+    final = await (await (await cluster.client()).observe("model")).pull()
+    assert_near(final["table"], [LEARNT, LEARNT + 1])
+
+
+async def test_a_lone_remainder_is_outvoted_after_a_publish_too(cluster):
+    zeros = {"w": np.zeros(8, np.float32)}
+    states = await cluster.workers(3, zeros, codec="q4", rule="median")
+    await asyncio.gather(states[0].push({"w": 1e6 * LEARNT}), states[1].push(zeros), states[2].push(zeros))
+    client = await cluster.client()
+    await client.publish("model", {"w": LEARNT})
+    for state in states:
+        await state.close()
+    assert_near((await (await client.observe("model")).pull())["w"], LEARNT)
+
+
 async def test_the_ending_costs_one_lossless_copy_each_way(cluster):
     noise = {"w": np.random.default_rng(0).normal(size=200_000).astype(np.float32)}
     client = await cluster.client()
