@@ -24,7 +24,7 @@ from .claims import Claims
 from .deadlocks import Deadlocks
 from .log import Follower, Log
 from .roster import Sender
-from .shutdown import ServiceStage, Shutdown
+from .shutdown import Shutdown, ShutdownStage
 from .state import LedState
 
 logger = logging.getLogger("syncline")
@@ -141,7 +141,7 @@ class Leader:
     def remove_shard(self, peer: Peer) -> None:
         index, follower = self._follower(peer)
         follower.peer = None
-        if self.shutdown.stage is not ServiceStage.OVER:
+        if self.shutdown.stage is not ShutdownStage.OVER:
             logger.warning("Lost shard %d at %s. Its states wait until it is back.", index, follower.address)
 
     def from_shard(self, peer: Peer, message: m.Message) -> None:

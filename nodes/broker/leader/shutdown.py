@@ -13,7 +13,7 @@ _LAST_PULL_SECONDS = 5.0  # how long observers then get to fetch the final versi
 _LAST_WORDS_SECONDS = 0.3  # closing a connection can discard what its other end has not read yet
 
 
-class ServiceStage(Enum):
+class ShutdownStage(Enum):
     SERVING = auto()
     DRAINING = auto()  # asked to stop; clients get until the deadline to leave
     OVER = auto()  # the shards have been told to go
@@ -26,7 +26,7 @@ class Shutdown:
         self._host = host
         self._log = log
         self._stopped = stopped
-        self.stage = ServiceStage.SERVING
+        self.stage = ShutdownStage.SERVING
         self._deadline = 0.0
         self._shard_deadline = 0.0
         self._askers: list[Callable[[], None]] = []
@@ -34,22 +34,22 @@ class Shutdown:
 
     @property
     def begun(self) -> bool:
-        return self.stage is not ServiceStage.SERVING
+        return self.stage is not ShutdownStage.SERVING
 
     def begin(self) -> None:
-        self.stage = ServiceStage.DRAINING
+        self.stage = ShutdownStage.DRAINING
         self._deadline = self._host.now() + STOP_SECONDS
         self._shard_deadline = self._host.now() + SHARD_SECONDS
 
     def when_over(self, callback: Callable[[], None]) -> None:
-        if self.stage is ServiceStage.OVER:
+        if self.stage is ShutdownStage.OVER:
             callback()
         else:
             self._askers.append(callback)
 
     def advance(self, roles: Collection[Role], make_exact: Callable[[], bool]) -> None:
         """`roles` are those in which states are still open. `make_exact` says if all have ended."""
-        if self.stage is ServiceStage.OVER:
+        if self.stage is ShutdownStage.OVER:
             return
         now = self._host.now()
         self.absent = self._log.absent_shards()
@@ -60,7 +60,7 @@ class Shutdown:
         if "worker" not in roles:
             self._deadline = min(self._deadline, now + _LAST_PULL_SECONDS * bool(roles))
         if now >= self._deadline:
-            self.stage = ServiceStage.OVER
+            self.stage = ShutdownStage.OVER
             for callback in self._askers:
                 callback()
             self._log.order(Order(stop=True))

@@ -21,16 +21,14 @@ class OtherOptimizers:
         self._joined: dict[str, Sample] = {}
         self._found: list[weakref.ref[object]] | None = None
         self.first_holder: str | None = None  # the class of one that held a copy at the first step
-
-    @property
-    def wants_step(self) -> bool:
-        return not self._given and self._found is None
+        self.wants_step = not given
 
     def note_joined(self) -> None:
         if self.wants_step:
             self._joined = sample_weights(self._adapter)
 
     def step(self) -> None:
+        self.wants_step = False  # first, so that later steps do not repeat a search that was interrupted
         self.first_holder = self.holder()
         self._joined = {}
 
