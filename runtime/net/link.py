@@ -32,8 +32,8 @@ class Link:
     """Dials one address until it is closed, each time with a new wire and a new channel.
 
     It has both while GREETING or UP, and neither otherwise. Messages reach the owner only between a `link_up`
-    and the next `link_down`, in order and with none missing. `welcome`, `hangup` and `down_since` outlive
-    the wire that they describe.
+    and the next `link_down`, in order and with none missing. `welcome` and `hangup` outlive the wire that
+    they describe.
     """
 
     def __init__(
@@ -46,7 +46,6 @@ class Link:
         self.address = address
         self._state = LinkState.RESTING
         self.welcome: Welcome | None = None
-        self.down_since = host.now()
         self.hangup = Hangup.SILENT
         self._wire: Wire | None = None
         self._channel: Channel | None = None
@@ -86,8 +85,6 @@ class Link:
     def reset(self, hangup: Hangup = Hangup.CLOSED, fatal: Error | None = None) -> None:
         if self._state in (LinkState.RESTING, LinkState.CLOSED):
             return
-        if self.up:
-            self.down_since = self._host.now()
         self.hangup = hangup
         self._denials = self._denials + 1 if hangup is Hangup.DENIED else 0
         if self._denials >= _DENIALS:
