@@ -32,6 +32,11 @@ class StorePath(Struct, frozen=True):
     host: HostEntry | None  # None if the path is relative to the run directory
     path: str
 
+    @property
+    def disk(self) -> str | None:
+        """As `disk_of` names a remote's."""
+        return self.host.name if self.host else None
+
 
 class Record(Struct):
     id: str

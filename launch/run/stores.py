@@ -35,7 +35,7 @@ async def prepare_stores(
     run: RunDirectory, record: Record, remotes: list[Remote], say: Callable[[str], None]
 ) -> list[StorePath]:
     """A directory for a shard on each remote, holding the run's states if it has any."""
-    if [store.host.name if store.host else None for store in record.shards] == list(map(disk_of, remotes)):
+    if [store.disk for store in record.shards] == list(map(disk_of, remotes)):
         for remote, store in zip(remotes, record.shards, strict=True):
             if not await remote.pipe.ask(messages.Exists(os.fsencode(path_of(run, store))), bool):
                 if not (run.fetched / Path(store.path).name).is_dir():

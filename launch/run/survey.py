@@ -227,7 +227,7 @@ class Survey:
         if self._plan.shards:
             return deal(self._plan.shards)
         # A resumed run's states stay where they are, if they can.
-        before = [store.host.name if store.host else None for store in self._record.shards]
+        before = [store.disk for store in self._record.shards]
         as_before = deal(len(before))
         return as_before if before and before == list(map(disk_of, as_before)) else deal(len(eligible))
 

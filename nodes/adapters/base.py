@@ -12,7 +12,7 @@ from ...protocol.errors import MismatchError, UsageError
 from ...protocol.layout import specs_of
 from ...protocol.overlap import refuse_shared_memory
 from .operations import Operations, as_pairs, is_float
-from .selection import Selection
+from .selection import Selection, with_ties
 
 log = logging.getLogger("syncline")
 
@@ -128,9 +128,7 @@ class DictAdapter(Adapter):
             raise UsageError("The model is an empty dict. Put its arrays in it before join().")
         names = [str(name) for name in self.model]
         self.include.among(names)
-        self.excluded = self.exclude.among(names)
-        excluded = {id(self.model[name]) for name in self.model if name in self.excluded}
-        self.excluded |= {name for name, array in self.tensors().items() if id(array) in excluded}
+        self.excluded = with_ties(self.exclude.among(names), self.tensors())
         arrays, self.aliases = self._distinct()
         if not arrays:
             raise UsageError("exclude= names every array of the model. Leave it something to train.")

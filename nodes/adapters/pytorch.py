@@ -1,6 +1,6 @@
 """A `torch.nn.Module` as numpy arrays: views of its CPU tensors, and pinned copies of its CUDA tensors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ from ...protocol.errors import UsageError
 from ...protocol.overlap import shared_memory_error
 from .base import Adapter, Arrays, check_loadable, describe, retied_error
 from .operations import as_pairs
+from .selection import with_ties
 from .torch_loads import Loads
 from .torch_modules import (
     declared_names,
@@ -58,10 +59,10 @@ class TorchAdapter(Adapter):
     def check(self) -> None:
         _refuse_sharded(self.model)
         tensors, buffers = tensors_of(self.model)
-        included = _with_ties(self.include.among(tensors), tensors)
+        included = with_ties(self.include.among(tensors), tensors)
         ignored = ignored_by_ddp(self.model)
         excluded = {name for name, tensor in tensors.items() if id(tensor) in ignored} - included
-        self.excluded = _with_ties(excluded | self.exclude.among(declared_names(self.model)), tensors)
+        self.excluded = with_ties(excluded | self.exclude.among(declared_names(self.model)), tensors)
         unshaped = unshaped_buffers(self.model)
         owners: dict[object, str] = {}
         for name, tensor in tensors.items():
@@ -206,12 +207,6 @@ _NOT_AVERAGED = (
     "It cannot be averaged: at join() it was sparse, quantized or an expanded view, or had no finite values "
     "or no final shape. If a forward pass gives it those, run one before join()."
 )
-
-
-def _with_ties(names: Collection[str], tensors: Tensors) -> set[str]:
-    """What is said of one name of a tensor holds for its others."""
-    chosen = {id(tensors[name]) for name in names if name in tensors}
-    return {*names, *(name for name, tensor in tensors.items() if id(tensor) in chosen)}
 
 
 def _refuse_sharded(model: torch.nn.Module) -> None:

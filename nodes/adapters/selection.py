@@ -1,6 +1,6 @@
 """Which of a model's tensors `exclude=` and `include=` name."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
@@ -37,3 +37,9 @@ class Selection:
                     f"whole name, without a wrapper's prefix, or a glob. The nearest names are {nearest}."
                 )
         return selected
+
+
+def with_ties(names: Collection[str], tensors: Mapping[str, Any]) -> set[str]:
+    """What is said of one name of a tensor holds for its others."""
+    chosen = {id(tensors[name]) for name in names if name in tensors}
+    return {*names, *(name for name, tensor in tensors.items() if id(tensor) in chosen)}
