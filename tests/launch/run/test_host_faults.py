@@ -6,15 +6,14 @@ import signal
 
 import pytest
 from support.cli_processes import succeeded
-from support.launching import COUNT, SAVER, SHARDED, assert_saved_every_step, counted, eventually, launched
-from support.machines import machines, on
+from support.launching import SAVER, SHARDED, assert_saved_every_step, counted, eventually, launched
+from support.machines import counting_machines, on
 
 
 @pytest.fixture
 def hosts(tmp_path):
-    with machines(tmp_path, "desk", "one") as hosts:
+    with counting_machines(tmp_path, "desk", "one") as hosts:
         for machine in hosts:
-            (machine.home / "count.py").write_text(COUNT)
             (machine.home / "saver.py").write_text(SAVER)
         yield hosts
 

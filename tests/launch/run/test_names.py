@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 from ssh_hosts import HOME
 from support.cli_processes import complaint, succeeded
-from support.launching import COUNT, SHARDED, counted, launched
-from support.machines import machines, on
+from support.launching import SHARDED, counted, launched
+from support.machines import counting_machines, on
 
 NUMBERS = {"desk": "fd00::1", "one": "fd00::2", "two": "fd00::3"}
 NAMES = [f"{number} {name}" for name, number in NUMBERS.items()]
@@ -41,9 +41,7 @@ def add_ipv6(machine):
 
 @pytest.fixture
 def hosts(tmp_path):
-    with machines(tmp_path, *NUMBERS) as hosts:
-        for machine in hosts:
-            (machine.home / "count.py").write_text(COUNT)
+    with counting_machines(tmp_path, *NUMBERS) as hosts:
         yield hosts
 
 

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 from ssh_hosts import HOME
 from support import ROOT
 from support.cli_processes import complaint, succeeded
-from support.launching import AWKWARD_ARGUMENTS, COUNT, SHARDED, STUBBORN, counted, eventually, launched
-from support.machines import machines, on
+from support.launching import AWKWARD_ARGUMENTS, SHARDED, STUBBORN, counted, eventually, launched
+from support.machines import counting_machines, machines, on
 from support.needs import need_fashion_mnist, need_program
 
 from syncline.learners import MLP, Dataset
@@ -28,9 +28,7 @@ DEMO_ACCURACY = 0.8922  # of syncline demo --data FASHION_MNIST -n 4
 
 @pytest.fixture
 def hosts(tmp_path):
-    with machines(tmp_path, "desk", "one", "two") as hosts:
-        for machine in hosts:
-            (machine.home / "count.py").write_text(COUNT)
+    with counting_machines(tmp_path, "desk", "one", "two") as hosts:
         yield hosts
 
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 from support.cli_processes import succeeded
-from support.launching import COUNT, eventually, launched
-from support.machines import machines, on
+from support.launching import eventually, launched
+from support.machines import counting_machines, on
 from support.needs import need_program
 
 MASTERS = "ControlMaster auto\nControlPath ~/master-%C\nControlPersist 300\n"
@@ -25,9 +25,7 @@ LogLevel QUIET
 
 @pytest.fixture
 def hosts(tmp_path):
-    with machines(tmp_path, "desk", "one", "two") as hosts:
-        for machine in hosts:
-            (machine.home / "count.py").write_text(COUNT)
+    with counting_machines(tmp_path, "desk", "one", "two") as hosts:
         yield hosts
 
 

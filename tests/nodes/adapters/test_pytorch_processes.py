@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from contextlib import contextmanager
 
 import pytest
 from support.joining import serving
@@ -56,14 +57,20 @@ def test_dataloader_workers_under_fork_and_spawn_leave_the_run_alone(tmp_path):
     assert final["bias"][0] == pytest.approx(3, abs=0.01)
 
 
-def test_ddp_replicas_sync_at_the_same_steps_and_drop_the_wrappers_prefix(tmp_path, monkeypatch):
+@contextmanager
+def two_replicas(script, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    argv = ("-c", textwrap.dedent(REPLICAS), tmp_path / "rendezvous")
+    argv = ("-c", textwrap.dedent(script), tmp_path / "rendezvous")
     with (
         serving() as hub,
         hub.start(*argv, rank=0, workers=2) as first,
         hub.start(*argv, rank=1, workers=2) as second,
     ):
+        yield hub, first, second
+
+
+def test_ddp_replicas_sync_at_the_same_steps_and_drop_the_wrappers_prefix(tmp_path, monkeypatch):
+    with two_replicas(REPLICAS, tmp_path, monkeypatch) as (hub, first, second):
         assert first.output() == second.output()
         for name in ("steps", "time", "overlap"):
             final = hub.pull(name)
@@ -111,13 +118,7 @@ WRAPPED = """
 
 
 def test_fsdp_is_refused_untouched_and_a_module_inside_ddp_keeps_its_replicas_in_step(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    argv = ("-c", textwrap.dedent(WRAPPED), tmp_path / "rendezvous")
-    with (
-        serving() as hub,
-        hub.start(*argv, rank=0, workers=2) as first,
-        hub.start(*argv, rank=1, workers=2) as second,
-    ):
+    with two_replicas(WRAPPED, tmp_path, monkeypatch) as (hub, first, second):
         output = first.output()
         assert output == second.output()
         assert output.count("refused: True") == 8 and "WARNING" not in output
