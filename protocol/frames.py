@@ -1,6 +1,7 @@
 """Messages to and from bytes. One message is one msgpack frame."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ import numpy as np
 import xxhash
 
 from . import layout
-from .codecs import Codec
+from .codecs import Codec, make_codec
 from .errors import ProtocolError
 from .layout import Array, Kind, Tensor
 from .messages import Form, Message, Patch, Piece, Upload
@@ -89,6 +90,13 @@ def batches(pieces: Iterable[Piece], length: int = 1) -> list[list[Piece]]:
             work = piece.stop - piece.start
         groups[-1].append(piece)
     return groups
+
+
+def codec_of(piece: Piece, usual: Codec) -> Codec:
+    return _named(piece.codec) if piece.codec else usual
+
+
+_named = cache(make_codec)
 
 
 def encoded_size(tensor: Tensor, form: Form, count: int, codec: Codec) -> int:

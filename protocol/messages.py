@@ -242,6 +242,7 @@ class Piece(Struct, array_like=True, gc=False):
     form: Form
     size: Count  # its bytes of the message's data; pieces follow one another
     rows: Count = 0
+    codec: Label = ""  # of a parameter's DELTA, if it is not the state's. Both are lossy then
 
 
 class Upload(Tagged):

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ...protocol import rows
 from ...protocol.codecs import Codec
-from ...protocol.frames import DIGEST_BYTES, Allocate, digest, elements_in, joined, split
+from ...protocol.frames import DIGEST_BYTES, Allocate, codec_of, digest, elements_in, joined, split
 from ...protocol.layout import Array, Layout, Tensor
 from ...protocol.messages import NO_VERSION, Form, Patch, Piece
 from ...runtime.lane import Lane
@@ -113,7 +113,7 @@ class Replica(Download):
 
     def _apply_alone(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> None:
         if piece.form is Form.DELTA:
-            self._codec.patch_codec.add(data, held)
+            codec_of(piece, self._codec).patch_codec.add(data, held)
         elif piece.form is Form.VALUE:
             held.view(np.uint8)[:] = data
         else:

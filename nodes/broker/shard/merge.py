@@ -6,19 +6,20 @@ Planning is cheap and happens on the core's thread. A job runs later, in the lan
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from ....protocol import rows
-from ....protocol.codecs import Raw, Terms
+from ....protocol.codecs import Codec, Raw, Terms
 from ....protocol.frames import (
     DIGEST_BYTES,
     NO_DATA,
     Fill,
     Frame,
     batches,
+    codec_of,
     digest,
     elements_in,
     reserve,
@@ -177,7 +178,7 @@ class Span:
             self._read_rows(piece, indices, data)
 
         dense = [
-            self._patch_piece(*chunk, commit)
+            self._patch_piece(*chunk, commit, group)
             for chunk, group in sorted(by_chunk.items())
             if {source.piece.form for source in group} != {Form.UNCHANGED}
         ]
@@ -193,14 +194,15 @@ class Span:
             plan.jobs[at] = FrameJob(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
         return plan
 
-    def _patch_piece(self, index: int, start: int, stop: int, commit: Commit) -> Piece:
+    def _patch_piece(self, index: int, start: int, stop: int, commit: Commit, sources: list[Source]) -> Piece:
+        """Where the deltas' codecs differ, the patch takes the smallest."""
         tensor = self.tensors[index]
         codec = self._settings.codec
         if commit.replace or not commit.deltas or codec.lossless or tensor.kind is not Kind.PARAMETER:
             return self._value_piece(index, start, stop)
-        return Piece(
-            index, start, stop, Form.DELTA, codec.patch_codec.size(stop - start, tensor.master) + DIGEST_BYTES
-        )
+        smallest = min((source.piece for source in sources), key=attrgetter("size", "codec"))
+        size = codec_of(smallest, codec).patch_codec.size(stop - start, tensor.master)
+        return Piece(index, start, stop, Form.DELTA, size + DIGEST_BYTES, codec=smallest.codec)
 
     def _merge_chunk(
         self, piece: Piece, sources: list[Source], commit: Commit, round_size: int, data: Array
@@ -216,7 +218,7 @@ class Span:
             change, *slots = [values, *memory] if codec.lossless else memory
             self._step(sources, commit, round_size, slots, change)
             if piece.form is Form.DELTA:
-                codec.patch_codec.emit(change, data[:-DIGEST_BYTES], values)
+                codec_of(piece, codec).patch_codec.emit(change, data[:-DIGEST_BYTES], values)
                 data.data[-DIGEST_BYTES:] = digest(values)
                 return
             if not codec.lossless:
@@ -236,7 +238,8 @@ class Span:
         if added := [source for source in late if source.share]:
             add_remainders(rule, _terms(added), len(added), slots, change)
         if deltas := [source for source in sources if source.piece.form is Form.DELTA]:
-            add_step(rule, self._settings.codec, _terms(deltas), len(commit.deltas), slots, change, file)
+            codec, terms = _in_one_codec(deltas, self._settings.codec, change)
+            add_step(rule, codec, terms, len(commit.deltas), slots, change, file)
         # Where workers go on, their deltas hold their own remainders, and the rule picks among those.
         if not commit.deltas and (picked := [source for source in late if not source.share]):
             add_step(rule, _RAW, _terms(picked), max(round_size, len(picked)), slots, change, file)
@@ -294,6 +297,19 @@ def _build(patch: Patch, fill: Fill, resources: Resources) -> Frame:
 
 def _terms(sources: list[Source]) -> Terms:
     return ((source.read(), source.share) for source in _by_content(sources))
+
+
+def _in_one_codec(sources: list[Source], usual: Codec, like: Array) -> tuple[Codec, Terms]:
+    """A rule takes one codec, so a round that mixes several is decoded for it."""
+    if len({source.piece.codec for source in sources}) == 1:
+        return codec_of(sources[0].piece, usual), _terms(sources)
+
+    def decoded(source: Source) -> Array:
+        values = np.empty_like(like)
+        codec_of(source.piece, usual).decode(source.read(), values)
+        return values.view(np.uint8)
+
+    return _RAW, ((decoded(source), source.share) for source in _by_content(sources))
 
 
 def _by_content(sources: list[Source]) -> list[Source]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....protocol import layout, rows
-from ....protocol.codecs import Codec, Raw
+from ....protocol.codecs import CODECS, Codec, Raw
 from ....protocol.errors import ProtocolError, RefusedError
-from ....protocol.frames import encoded_size, joined, split
+from ....protocol.frames import codec_of, encoded_size, joined, split
 from ....protocol.layout import MAX_MAGNITUDE, Array, Kind, Tensor
 from ....protocol.messages import Form, Piece, Upload
 from ....runtime.options import Settings
@@ -89,8 +89,10 @@ def check_upload(
         if piece.tensor not in spans or piece.stop <= piece.start:
             raise _malformed("a piece is empty or belongs to another shard")
         tensor = tensors[piece.tensor]
+        if piece.codec and (settings.codec.lossless or CODECS.get(piece.codec, Raw).lossless):
+            raise _malformed("a piece names a codec that this state cannot take")
         if piece.form is not Form.ROWS:
-            _check_chunk(tensor, piece, spans[piece.tensor], staging, settings.codec)
+            _check_chunk(tensor, piece, spans[piece.tensor], staging, codec_of(piece, settings.codec))
         elif (
             upload.replace
             or staging.is_remainder
@@ -113,7 +115,7 @@ def _check_values(
         tensor = tensors[piece.tensor]
         if piece.form is Form.ROWS:
             data = _check_rows(tensor, piece, data, spans[piece.tensor])
-        used = codec if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
+        used = codec_of(piece, codec) if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
         if (
             tensor.kind is not Kind.EXACT
             and not used.peak(data, piece.stop - piece.start, tensor.master) <= MAX_MAGNITUDE
