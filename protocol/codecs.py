@@ -13,12 +13,14 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .kernels import forms, plain
-from .kernels.plain import BLOCK, PATCH_MAX, RAW, SPARSE_BLOCK, TERMS, sparse_fields
+from .kernels import forms, normal, plain
+from .kernels.plain import BLOCK, NORMAL, PATCH_MAX, RAW, SPARSE_BLOCK, TERMS, sparse_fields
 from .scratch import Array, scratch
 from .settings import check_setting, make
 
 Terms = Iterable[tuple[Array, float]]  # encoded data, each with its factor
+
+_TINY = 32  # values. Up to here, q8 takes no more bytes than one block of n2
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Codec(ABC):
 
     @property
     def patch_codec(self) -> "Codec":
-        """The codec of the broker's patches. Training suffers if it is coarser than q4."""
+        """The codec of the broker's patches."""
         return self
 
     @abstractmethod
@@ -218,6 +220,45 @@ class Q2(_Quantizer):
 
 
 @dataclass(frozen=True)
+class _Normal(Codec):
+    """Levels fitted to a normal distribution."""
+
+    _bits: ClassVar[int]
+
+    def _kind(self, count: int) -> int:
+        return NORMAL + self._bits if count > _TINY else Q8._kind
+
+    def size(self, count: int, dtype: DTypeLike) -> int:
+        return normal.size(self._bits, count) if count > _TINY else Q8().size(count, dtype)
+
+    def peak(self, data: Array, count: int, dtype: DTypeLike) -> float:
+        # Either format starts with its largest scale, and any bytes after that decode within it.
+        return abs(float(data[:4].view(np.float32)[0])) if len(data) == self.size(count, dtype) else math.nan
+
+    def encode(self, values: Array, data: Array, minus: Array | None = None) -> None:
+        plain.encode(self._kind(len(values)), values, minus, data)
+
+    def decode(self, data: Array, out: Array, factor: float = 1.0) -> None:
+        plain.decode(self._kind(len(out)), data, out, float(factor))
+
+
+@dataclass(frozen=True)
+class N2(_Normal):
+    """2 bits a value, in deltas and patches, and a byte for each 128."""
+
+    name = "n2"
+    _bits = 2
+
+
+@dataclass(frozen=True)
+class N3(_Normal):
+    """3 bits a value, in deltas and patches, and a byte for each 128."""
+
+    name = "n3"
+    _bits = 3
+
+
+@dataclass(frozen=True)
 class TopK(Codec):
     """The largest `fraction` of each 4,096 values, in 3 bytes each. Patches are q4."""
 
@@ -280,6 +321,8 @@ CODECS: dict[str, type[Codec]] = {
     "q4": Q4,
     "q2": Q2,
     "topk": TopK,
+    "n2": N2,
+    "n3": N3,
 }
 
 

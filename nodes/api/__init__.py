@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from syncline.nodes.training.join import join
     from syncline.nodes.training.run import Run
     from syncline.nodes.worker.client import Client, State, connect
-    from syncline.protocol.codecs import BF16, F16, Q2, Q4, Q8, Q16, Raw, TopK
+    from syncline.protocol.codecs import BF16, F16, N2, N3, Q2, Q4, Q8, Q16, Raw, TopK
     from syncline.protocol.errors import (
         AuthenticationError,
         Error,
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 __all__ = [
     "BF16",
     "F16",
+    "N2",
+    "N3",
     "Q2",
     "Q4",
     "Q8",

@@ -129,7 +129,7 @@ def test_what_was_sent_plus_the_remainders_is_what_was_put_in(codec, count, dtyp
 
 
 @each_codec
-def test_patches_are_never_coarser_than_q4(codec):
+def test_patches_are_in_the_deltas_codec_except_under_q2_and_topk(codec):
     assert codec.patch_codec == (Q4() if codec.name in ("q2", "topk") else codec)
     assert codec.lossless == (codec.name == "raw")
 

@@ -14,7 +14,7 @@ from syncline.protocol.messages import Form
 TOLERANCE = 2e-4  # float32 rounding; deltas are near 1
 # The most that a codec drops of a value, as a share of the largest.
 _CODEC_ERROR = {"raw": 0, "bf16": 1 / 256, "f16": 1 / 2048, "q16": 1 / 65534, "q8": 1 / 254, "q4": 1 / 14}
-_CODEC_ERROR |= {"q2": 1 / 2, "topk": 1 / 254}
+_CODEC_ERROR |= {"q2": 1 / 2, "topk": 1 / 254, "n2": 1, "n3": 1}
 
 
 class Broken(AssertionError):
@@ -92,6 +92,8 @@ class History:
         kept = np.abs(delta.values - meant) <= bound
         if self.codec.name == "topk":
             kept |= delta.dense & self.floats & (delta.values == 0)
+        if self.codec.name in ("n2", "n3"):
+            kept &= delta.values * np.sign(meant) >= -TOLERANCE
         return kept.all()
 
     # Versions
