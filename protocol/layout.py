@@ -1,9 +1,9 @@
-"""A state's tensors, how they are cut into chunks, and which shard owns each."""
+"""A state's tensors, how they are cut into bands and chunks, and which shard owns each."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -13,9 +13,15 @@ from .errors import MismatchError, UsageError
 from .scratch import Array as Array
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Position = TypeVar("Position", int, Array)
+Spans = dict[int, dict[int, tuple[int, int]]]
 
 CHUNK_ELEMENTS = 131_072  # 1 MiB of float64, and a whole number of every codec's blocks
 SPAN_BYTES = 256 * 1024  # a smaller span costs more in messages than it saves in bytes
+TILED_SPAN_BYTES = 16 * 1024  # a tiled layout is for slow links, where bytes cost more than messages
+TILE_SIDE = 512  # the most for a tile's shorter side, which sets the cost of an element under `iso`
+BAND_ELEMENTS = 1 << 21  # a band is merged in one piece, in a thread's work arrays
+_FLAT_BAND_UNIT = 4096  # a whole number of every codec's blocks
 MAX_MAGNITUDE = 1e18  # its square still fits float32, so no rule can overflow
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -40,9 +46,13 @@ class TensorSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Tensor:
-    """A tensor's place in a layout. `master` is the dtype in which it is held and merged."""
+    """A tensor's place in a layout. `master` is the dtype in which it is held and merged.
 
-    def __init__(self, index: int, spec: TensorSpec) -> None:
+    In a tiled layout it is cut into *bands*, each with one owner. A matrix, seen as its first axis by the
+    rest, has bands of whole rows, which are cut across into *tiles*. Neither depends on the shards.
+    """
+
+    def __init__(self, index: int, spec: TensorSpec, tiled: bool = False) -> None:
         if spec.dtype not in DTYPES:
             raise UsageError(
                 f"Tensor {spec.name!r} has dtype {spec.dtype}. Convert it to one of {', '.join(DTYPES)}."
@@ -58,33 +68,110 @@ class Tensor:
         self.master = np.dtype("float32") if self.narrow else self.dtype
         self.kind = Kind.EXACT if spec.dtype in _EXACT else Kind.BUFFER if spec.buffer else Kind.PARAMETER
         self.nbytes = self.size * self.master.itemsize
+        # A chunk never crosses the edge of a band. Only in a tiled layout has a tensor more than one.
+        self.tile = _tile_of(self) if tiled else None
+        if self.tile:
+            self.band_size = self.tile[0] * self.row_size
+        else:
+            self.band_size = _flat_band_size(self.size) if tiled else max(1, self.size)
+
+    def bands(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        for low in range(start, stop, self.band_size):
+            yield low, min(low + self.band_size, stop)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+        """The chunks between two edges of chunks; by default, all."""
+        stop = self.size if stop is None else stop
+        while start < stop:
+            end = self.chunk_stop(start)
+            yield start, end
+            start = end
+
+    def chunk_start(self, position: Position) -> Position:
+        """Of the chunk that holds an element, or each of an array of them."""
+        start: Position = position - position % self.band_size % CHUNK_ELEMENTS
+        return start
+
+    def chunk_stop(self, start: int) -> int:
+        return min(start + CHUNK_ELEMENTS, start - start % self.band_size + self.band_size, self.size)
 
 
-def chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    for low in range(start, stop, CHUNK_ELEMENTS):
-        yield low, min(low + CHUNK_ELEMENTS, stop)
+def _even_part(length: int, most: int) -> int:
+    """The length of the fewest parts within `most`, alike but for the last."""
+    parts = -(-length // most)
+    return -(-length // parts)
+
+
+def _tile_of(tensor: Tensor) -> tuple[int, int] | None:
+    """Rows and columns. None unless this is a parameter with at least two of each in a tile."""
+    rows = tensor.shape[0] if tensor.shape else 1
+    columns = tensor.row_size
+    if tensor.kind is not Kind.PARAMETER or min(rows, columns) < 2 or 2 * columns > BAND_ELEMENTS:
+        return None
+    square = TILE_SIDE * TILE_SIDE
+    most_rows = BAND_ELEMENTS // columns
+    if tensor.size > (square if columns > 16 * rows else 4 * square):
+        most_rows = min(most_rows, max(2, -(-rows // 4)))  # too much for one link, so at least four bands
+    if rows > columns:
+        # Tall tiles of four squares lose little, but a thin matrix needs more for a band to repay its calls.
+        width = _even_part(columns, TILE_SIDE)
+        tall = max(TILE_SIDE, 4 * width * width // columns, square // 8 // columns)
+        return _even_part(rows, min(most_rows, tall)), width
+    height = _even_part(rows, min(most_rows, TILE_SIDE))
+    return height, _even_part(columns, 4 * square // height)
+
+
+def _flat_band_size(size: int) -> int:
+    """A few dozen bands can be dealt evenly."""
+    return min(CHUNK_ELEMENTS, _FLAT_BAND_UNIT * max(1, size // (32 * _FLAT_BAND_UNIT)))
 
 
 class Layout:
-    """Chunks are dealt to shards in contiguous runs, so a shard holds one span of each tensor."""
+    """A shard holds one contiguous span of a tensor, and the spans are in the order of the shards.
 
-    def __init__(self, specs: Iterable[TensorSpec], shards: int) -> None:
-        self.tensors = [Tensor(index, spec) for index, spec in enumerate(specs)]
+    Stored states rest on how both kinds of layout are cut and dealt, so neither may change.
+    """
+
+    def __init__(self, specs: Iterable[TensorSpec], shards: int, tiled: bool = False) -> None:
+        self.tensors = [Tensor(index, spec, tiled) for index, spec in enumerate(specs)]
         self.by_name = {tensor.name: tensor for tensor in self.tensors}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         self.elements = sum(tensor.size for tensor in self.tensors)
         self.has_narrow = any(tensor.narrow for tensor in self.tensors)
         self.float_sizes = {t.master.itemsize for t in self.tensors if t.kind is not Kind.EXACT}
-        dealt = max(1, min(shards, self.nbytes // SPAN_BYTES))
         # For each shard that takes part: tensor index -> (start, stop). Shard 0 always takes part.
-        self.spans: dict[int, dict[int, tuple[int, int]]] = {0: {}}
+        self.spans = self._deal_bands(shards) if tiled else self._deal_chunks(shards)
+
+    def _deal_chunks(self, shards: int) -> Spans:
+        """The tensors are laid end to end, and each shard gets one run of their chunks."""
+        dealt = max(1, min(shards, self.nbytes // SPAN_BYTES))
+        spans: Spans = {0: {}}
         before = 0
         for tensor in self.tensors:
-            for start, stop in chunks(0, tensor.size):
+            for start, stop in tensor.chunks():
                 middle = before + (start + stop) // 2 * tensor.master.itemsize
-                owned = self.spans.setdefault(middle * dealt // self.nbytes, {})
+                owned = spans.setdefault(middle * dealt // self.nbytes, {})
                 owned[tensor.index] = (owned.get(tensor.index, (start, stop))[0], stop)
             before += tensor.nbytes
+        return spans
+
+    def _deal_bands(self, shards: int) -> Spans:
+        """Each tensor is spread as widely as its bands allow, so that any few tensors use every link.
+
+        What is left over goes to the least loaded shards. Small bands go last, and fill the gaps.
+        """
+        loads = [0] * max(1, min(shards, self.nbytes // TILED_SPAN_BYTES))
+        spans: Spans = {0: {}}
+        for tensor in sorted(self.tensors, key=lambda t: -min(t.size, t.band_size) * t.master.itemsize):
+            each, extra = divmod(-(-tensor.size // tensor.band_size), len(loads))
+            lightest = set(sorted(range(len(loads)), key=loads.__getitem__)[:extra])
+            start = 0
+            for shard in range(len(loads)) if each else sorted(lightest):
+                stop = min(start + (each + (shard in lightest)) * tensor.band_size, tensor.size)
+                spans.setdefault(shard, {})[tensor.index] = start, stop
+                loads[shard] += (stop - start) * tensor.master.itemsize
+                start = stop
+        return {shard: dict(sorted(spans[shard].items())) for shard in sorted(spans)}
 
     @staticmethod
     def bytes_of(specs: Iterable[TensorSpec]) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from .claim import Claim
-from .layout import Count, TensorSpec
+from .layout import Count, Layout, TensorSpec
 from .status import Status
 
 PROTOCOL = 1
@@ -107,6 +107,10 @@ class Definition(Struct):
     frozen: dict[str, str] | None = None
     aliases: dict[str, str] = {}
     complex: list[str] = []  # tensors whose last axis is the two parts of a complex number
+    tiled: bool = False  # the creator may ask for it, and the leader sets it if the rule needs tiles
+
+    def layout(self, shards: int) -> Layout:
+        return Layout(self.tensors, shards, self.tiled)
 
 
 class Request(Tagged):

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import structs
 
 from ...protocol.errors import StorageError
-from ...protocol.layout import Array, Layout, Tensor
+from ...protocol.layout import Array, Tensor
 from ...protocol.messages import NO_VERSION, Commit, Logged, Order
 from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
@@ -34,7 +34,7 @@ def read_states(directories: Directories) -> dict[str, Snapshot]:
     with watching(directories, must_rest=False), _recovered(directories) as shards:
         for key, record in shards[0].ledger.states.items():
             if record.version != NO_VERSION:
-                layout = Layout(record.definition.tensors, 1)
+                layout = record.definition.layout(1)
                 masters = [
                     _gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors
                 ]
@@ -63,7 +63,7 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
         for index, store in enumerate(stores):
             arrays = {}
             for key, record in ledger.states.items():
-                layout = Layout(record.definition.tensors, len(stores))
+                layout = record.definition.layout(len(stores))
                 settings = resolve(record.definition.options)
                 for number, span in layout.spans.get(index, {}).items():
                     for name in arrays_for(tensor := layout.tensors[number], settings):

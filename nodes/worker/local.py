@@ -7,7 +7,7 @@ import numpy as np
 
 from ...protocol import ranges
 from ...protocol.errors import UsageError
-from ...protocol.layout import Array, Kind, Layout, Tensor, chunks, mismatch
+from ...protocol.layout import Array, Kind, Layout, Tensor, mismatch
 from ...protocol.messages import Form
 from ...protocol.overlap import refuse_shared_memory
 from .pieces import Pieces, tensor_named
@@ -72,7 +72,7 @@ class Local:
             if tensor.narrow and tensor.kind is Kind.PARAMETER:
                 if (remainder := self._remainders.get(tensor.index)) is None:
                     remainder = self._remainders[tensor.index] = np.empty(tensor.size, tensor.master)
-                for start, stop in chunks(0, tensor.size):
+                for start, stop in tensor.chunks():
                     remainder[start:stop] = _dropped(tensor, base[tensor.index][start:stop])
 
     def load(self, base: list[Array]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ...protocol.codecs import Codec
 from ...protocol.errors import MismatchError
 from ...protocol.frames import encoded_size
-from ...protocol.layout import Layout, Tensor, chunks
+from ...protocol.layout import Layout, Tensor
 from ...protocol.messages import Form, Piece
 
 Pieces = dict[int, list[Piece]]  # by shard
@@ -24,7 +24,7 @@ def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec) -> Pie
             )
             for index, span in spans.items()
             if index in forms
-            for start, stop in chunks(*span)
+            for start, stop in layout.tensors[index].chunks(*span)
         ]
         for shard, spans in layout.spans.items()
     }

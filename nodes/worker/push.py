@@ -9,7 +9,7 @@ import xxhash
 
 from ...protocol import ranges, rows
 from ...protocol.errors import MismatchError, RefusedError, UsageError
-from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array, chunks
+from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, as_array
 from ...protocol.messages import Form, Piece
 from ...protocol.rows import Rows
 from ...runtime.lane import Lane
@@ -49,7 +49,7 @@ def fingerprint(tensors: Iterable[Tensor], arrays: Mapping[str, Array]) -> int |
     """A digest of new values, or why they cannot be a version. Buffers may hold a mask of infinities."""
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        for start, stop in chunks(0, tensor.size):
+        for start, stop in tensor.chunks():
             values = ranges.read(arrays[tensor.name], start, stop, tensor.master)
             if tensor.kind is Kind.PARAMETER and not np.isfinite(values).all():
                 return RefusedError(f"{tensor.name!r} holds NaN or infinity. Give it finite values.")

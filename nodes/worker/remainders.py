@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...protocol.codecs import Q8, Q16, Codec, Raw
-from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor, chunks
+from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
 from .local import Local
@@ -107,7 +107,7 @@ class RemainderCopy:
 
     def reweigh(self, tensor: Tensor, earlier: "RemainderCopy", by: Reweighing, local: Local) -> None:
         """Change this remainder, here and in the caller's arrays."""
-        for start, stop in chunks(0, tensor.size):
+        for start, stop in tensor.chunks():
             change = scratch("remainder", stop - start, tensor.master)
             change.fill(0)
             earlier._add_to(change, tensor, start, by.old)
@@ -122,7 +122,7 @@ class RemainderCopy:
     @np.errstate(all="ignore")  # the caller's arrays may hold anything
     def explains(self, tensor: Tensor, local: Local, base: Array) -> bool:
         """Whether the caller's array is the base plus this remainder, and so holds no further training."""
-        for start, stop in chunks(0, tensor.size):
+        for start, stop in tensor.chunks():
             rest = local.read(tensor, start, stop) - base[start:stop]
             allowed = _ROUNDING * np.abs(base[start:stop]).max() + np.abs(rest).max() / 100
             self._add_to(rest, tensor, start, -1.0)
@@ -152,7 +152,7 @@ class Handover:
                 Piece(index, start, stop, Form.REMAINDER, owed.nbytes)
                 for index, span in spans.items()
                 if (tensor := self._layout.tensors[index]).kind is Kind.PARAMETER
-                for start, stop in chunks(*span)
+                for start, stop in tensor.chunks(*span)
                 if (owed := self._owed(tensor, start, stop)) is not None and owed.any()
             ]
             for shard, spans in self._layout.spans.items()

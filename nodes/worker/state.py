@@ -8,7 +8,7 @@ from typing import Any
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
-from ...protocol.layout import Array, Layout
+from ...protocol.layout import Array
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of, with_complex
@@ -38,7 +38,7 @@ class OpenState:
         assert links.welcome
         self.name = name
         self.settings = resolve(opened.definition.options)
-        self.layout = Layout(opened.definition.tensors, len(links.welcome.shards))
+        self.layout = opened.definition.layout(len(links.welcome.shards))
         self.inflight = InFlight(links, name, sender, role, opened, self.layout.spans)
         self._links = links
         self._transfers = Transfers(links, self.inflight, self.layout, self.settings)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...protocol import layout, rows
+from ...protocol import rows
 from ...protocol.codecs import Codec
 from ...protocol.frames import digest
-from ...protocol.layout import Array, Kind, Layout, Tensor, chunks
+from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
 from ...runtime.options import Settings
@@ -55,13 +55,13 @@ class Synced:
                 self.left.note(tensor, piece.start, values, base, self._codec, data)
         else:
             data[:] = (values - base if piece.form is Form.DELTA else values).view(np.uint8)
-        if len(values) <= layout.CHUNK_ELEMENTS:
+        if piece.stop == tensor.chunk_stop(piece.start):
             self.sent[piece.tensor, piece.start] = piece.form, data
             return
         # A run of plain numbers. Patches may come chunk by chunk.
-        for start, stop in chunks(0, len(values)):
-            own = data[start * values.itemsize : stop * values.itemsize]
-            self.sent[piece.tensor, piece.start + start] = piece.form, own
+        for start, stop in tensor.chunks(piece.start, piece.stop):
+            own = data[(start - piece.start) * values.itemsize : (stop - piece.start) * values.itemsize]
+            self.sent[piece.tensor, start] = piece.form, own
 
     def encoded(self) -> None:
         self._base = []  # it may be replaced by a copy, and must not be kept twice
@@ -97,7 +97,7 @@ class Landing:
             self._digest_anew(tensor, positions)
             return False
         if exact or tensor.kind is Kind.BUFFER:  # adding to a buffer could make a variance negative
-            for start in range(piece.start, piece.stop, layout.CHUNK_ELEMENTS):
+            for start, _ in tensor.chunks(piece.start, piece.stop):
                 self._sent.pop((piece.tensor, start), None)
             self._local.write(tensor, piece.start, data.view(tensor.master))
             return False
@@ -118,9 +118,8 @@ class Landing:
     def _digest_anew(self, tensor: Tensor, positions: Array) -> None:
         """Others' rows are no change of the caller's."""
         if self._digests:
-            size = layout.CHUNK_ELEMENTS
-            for start in (np.unique(positions // size) * size).tolist():
-                values = self._local.read(tensor, start, min(start + size, tensor.size))
+            for start in np.unique(tensor.chunk_start(positions)).tolist():
+                values = self._local.read(tensor, start, tensor.chunk_stop(start))
                 self._digests[tensor.index, start] = digest(values)
 
     def _step(self, piece: Piece, data: Array, held: Array, sent: Array | None) -> Array:

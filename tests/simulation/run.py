@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from syncline.nodes.broker import admission, archive, checkpoints
 from syncline.nodes.broker.leader import state as led_state
+from syncline.nodes.broker.leader.catalog import Catalog
 from syncline.nodes.broker.shard import outbox
 from syncline.protocol import frames, layout
 from syncline.protocol.codecs import CODECS
@@ -39,7 +41,7 @@ EXPECTED = [
     *("publish", "watch", "sync", "sync with overlap"),
     *(f"rule {rule}" for rule in RULES),
     *(f"codec {codec}" for codec in CODECS),
-    *("mode rounds", "mode async", "staleness 0", "staleness 2"),
+    *("mode rounds", "mode async", "staleness 0", "staleness 2", "tiled True", "tiled False"),
     *(f"shards {shards}" for shards in (1, 2, 3, 4)),
 ]
 
@@ -103,14 +105,26 @@ class Run:
             "grace": pick("grace", [0.3, 2.0, ENDLESS_GRACE]),
             "staleness": pick("staleness", [None, 0, 2]) if mode == "async" else None,
         }
-        chosen = self.options | {"rule": rule, "shards": world.shards}
+        if tiled := pick("tiled", [False, True]):
+            self._ask_for_tiles()
+        chosen = self.options | {"rule": rule, "shards": world.shards, "tiled": tiled}
         self._clock.fired.update(f"{name} {value}" for name, value in chosen.items())
+
+    def _ask_for_tiles(self):
+        create = Catalog._create
+
+        def create_tiled(catalog, name, definition, wanted):
+            return create(catalog, name, structs.replace(definition, tiled=True), wanted)
+
+        self.world.set(Catalog, "_create", create_tiled)
 
     def _shrink(self, random):
         """Make a state of 59 numbers take the paths of a large one."""
         shrink = self.world.set
         shrink(layout, "CHUNK_ELEMENTS", random.choice([12, 20]))
         shrink(layout, "SPAN_BYTES", random.choice([40, 40, 150]))
+        shrink(layout, "TILED_SPAN_BYTES", layout.SPAN_BYTES)
+        shrink(layout, "TILE_SIDE", random.choice([2, 3, 512]))
         shrink(frames, "_CHUNKS_OF_WORK", random.choice([1, 4]))
         shrink(lane, "INLINE_ELEMENTS", random.choice([0, 20, 1000]))
         shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))

@@ -100,7 +100,7 @@ class Catalog:
         settings = self._settings_if_it_fits(name, definition, wanted)
         try:
             # For a system that does not state its limits. Nothing is touched, so this takes no time.
-            Span(0, Layout(definition.tensors, self._log.ledger.shards), 0, settings, self._host)
+            Span(0, definition.layout(self._log.ledger.shards), 0, settings, self._host)
         except MemoryError:
             raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
         if unborn := self.by_name.get(name):
@@ -116,7 +116,7 @@ class Catalog:
         unborn = self.by_name.get(name)
         self._check_size(definition, new=unborn is None)
         log = self._log
-        new = self._footprints_of(Layout(definition.tensors, log.ledger.shards), settings)
+        new = self._footprints_of(definition.layout(log.ledger.shards), settings)
         others = [each for key, each in self._footprints.items() if self.by_key[key] is not unborn]
         places = {0: ("the broker", self._room())}
         places |= {index: (f"shard {index} at {f.address}", f.room) for index, f in log.followers.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ....protocol.errors import ProtocolError, RefusedError, UnreachableError
-from ....protocol.layout import MAX_MAGNITUDE, Layout
+from ....protocol.layout import MAX_MAGNITUDE
 from ....protocol.messages import (
     EXPIRED,
     NO_VERSION,
@@ -63,7 +63,7 @@ class LedState:
         self.key = key
         self.record = log.ledger.states[key]
         self.settings = resolve(self.record.definition.options)
-        self.layout = Layout(self.record.definition.tensors, log.ledger.shards)
+        self.layout = self.record.definition.layout(log.ledger.shards)
         self.schedule = schedule_for(self.settings)
         self._changed = partial(changed, key)
         self.roster = Roster(key, log, host, liveness, self.settings, self.schedule, self._changed)

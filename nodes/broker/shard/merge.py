@@ -25,7 +25,7 @@ from ....protocol.frames import (
     reserve,
     split,
 )
-from ....protocol.layout import Array, Kind, Layout, Tensor, chunks
+from ....protocol.layout import Array, Kind, Layout, Tensor
 from ....protocol.messages import Commit, Form, Patch, Piece
 from ....runtime.host import Resources
 from ....runtime.options import Settings
@@ -117,7 +117,9 @@ class Span:
 
     def plan_whole(self, version: int) -> PatchPlan:
         pieces = (
-            self._value_piece(index, *chunk) for index, span in self.bounds.items() for chunk in chunks(*span)
+            self._value_piece(index, *chunk)
+            for index, span in self.bounds.items()
+            for chunk in self.tensors[index].chunks(*span)
         )
         return self._plan(version, (pieces, self._read_chunk, 1))
 
@@ -158,7 +160,11 @@ class Span:
         by_chunk: dict[tuple[int, int, int], list[Source]] = {}
         if not commit.deltas:
             lossy = (index for index, arrays in self.arrays.items() if "remainder" in arrays)
-            by_chunk = {(index, *chunk): [] for index in lossy for chunk in chunks(*self.bounds[index])}
+            by_chunk = {
+                (index, *chunk): []
+                for index in lossy
+                for chunk in self.tensors[index].chunks(*self.bounds[index])
+            }
         sparse: list[Source] = []
         for source in sources:
             piece = source.piece

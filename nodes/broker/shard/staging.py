@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....protocol import layout, rows
+from ....protocol import rows
 from ....protocol.codecs import CODECS, Codec, Raw
 from ....protocol.errors import ProtocolError, RefusedError
 from ....protocol.frames import codec_of, encoded_size, joined, split
@@ -103,7 +103,7 @@ def check_upload(
     if not upload.replace:
         _check_values(upload, tensors, spans, settings.codec)
     if upload.replace and len(staging.parts) + 1 == staging.expected:
-        owned = sum(-(-(stop - start) // layout.CHUNK_ELEMENTS) for start, stop in spans.values())
+        owned = sum(1 for index, span in spans.items() for _ in tensors[index].chunks(*span))
         if len(staging.chunks) != owned:
             raise _malformed("it replaces only some chunks")
 
@@ -128,8 +128,8 @@ def _check_values(
 
 
 def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: Staging, codec: Codec) -> None:
-    whole = piece.start % layout.CHUNK_ELEMENTS == 0 and piece.start >= span[0]
-    if not whole or piece.stop != min(piece.start + layout.CHUNK_ELEMENTS, span[1]):
+    whole = span[0] <= piece.start < span[1] and piece.start == tensor.chunk_start(piece.start)
+    if not whole or piece.stop != tensor.chunk_stop(piece.start):
         raise _malformed("a piece is not a chunk of this shard")
     if piece.form not in _forms(tensor, staging, codec):
         raise _malformed("a piece has the wrong form")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from ....protocol.frames import Frame, encode
-from ....protocol.layout import Layout
 from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected
 from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
@@ -46,7 +45,7 @@ class ServedState:
         self._record = record
         self._stopwatch = resources.stopwatch
         self.settings = resolve(record.definition.options)
-        layout = Layout(record.definition.tensors, shards)
+        layout = record.definition.layout(shards)
         self.takes_part = shard in layout.spans
         self.span = Span(state, layout, shard, self.settings, resources)
         self.footprint = Footprint.of(layout, shard, self.settings)
