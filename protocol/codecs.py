@@ -95,18 +95,21 @@ class _Dense(Codec):
     _kind: ClassVar[int]
     _patch_kind: ClassVar[int]
 
+    def _kind_for(self, count: int) -> int:
+        return self._kind
+
     def encode(self, values: Array, data: Array, minus: Array | None = None) -> None:
-        forms[values.itemsize].encode(self._kind, values, minus, data)
+        forms[values.itemsize].encode(self._kind_for(len(values)), values, minus, data)
 
     def decode(self, data: Array, out: Array, factor: float = 1.0) -> None:
-        forms[out.itemsize].decode(self._kind, data, out, float(factor))
+        forms[out.itemsize].decode(self._kind_for(len(out)), data, out, float(factor))
 
     def add(self, data: Array, out: Array, factor: float = 1.0) -> None:
-        forms[out.itemsize].add(self._kind, data, out, float(factor))
+        forms[out.itemsize].add(self._kind_for(len(out)), data, out, float(factor))
 
     def add_sum(self, terms: Terms, most: int, out: Array, lr: float) -> None:
         if most <= TERMS and (fused := getattr(forms[out.itemsize], "add_sum", None)):
-            fused(self._kind, list(terms), out, float(lr))
+            fused(self._kind_for(len(out)), list(terms), out, float(lr))
         else:
             super().add_sum(terms, most, out, lr)
 
@@ -220,26 +223,35 @@ class Q2(_Quantizer):
 
 
 @dataclass(frozen=True)
-class _Normal(Codec):
-    """Levels fitted to a normal distribution."""
+class _Normal(_Dense):
+    """Levels fitted to a normal distribution. A tiny chunk goes as q8."""
 
-    _bits: ClassVar[int]
-
-    def _kind(self, count: int) -> int:
-        return NORMAL + self._bits if count > _TINY else Q8._kind
+    def _kind_for(self, count: int) -> int:
+        return self._kind if count > _TINY else Q8._kind
 
     def size(self, count: int, dtype: DTypeLike) -> int:
-        return normal.size(self._bits, count) if count > _TINY else Q8().size(count, dtype)
+        return normal.size(self._kind - NORMAL, count) if count > _TINY else Q8().size(count, dtype)
+
+    def encode(self, values: Array, data: Array, minus: Array | None = None) -> None:
+        if len(values) > _TINY:
+            forms[values.itemsize].encode_normal(self._kind - NORMAL, values, minus, data)
+        else:
+            super().encode(values, data, minus)
 
     def peak(self, data: Array, count: int, dtype: DTypeLike) -> float:
         # Either format starts with its largest scale, and any bytes after that decode within it.
         return abs(float(data[:4].view(np.float32)[0])) if len(data) == self.size(count, dtype) else math.nan
 
-    def encode(self, values: Array, data: Array, minus: Array | None = None) -> None:
-        plain.encode(self._kind(len(values)), values, minus, data)
+    def emit(self, change: Array, data: Array, values: Array) -> None:
+        self.encode(change, data)
+        if not self.peak(data, len(change), change.dtype) <= PATCH_MAX:
+            self.encode(change.clip(-PATCH_MAX, PATCH_MAX), data)
+        self.add(data, change, -1)
+        self.add(data, values)
 
-    def decode(self, data: Array, out: Array, factor: float = 1.0) -> None:
-        plain.decode(self._kind(len(out)), data, out, float(factor))
+    def follow(self, patch: Array, sent: Array, base: Array, local: Array) -> None:
+        kind = self._kind_for(len(base))
+        forms[base.itemsize].follow(kind, patch, kind, sent, base, local)
 
 
 @dataclass(frozen=True)
@@ -247,7 +259,7 @@ class N2(_Normal):
     """2 bits a value, in deltas and patches, and a byte for each 128."""
 
     name = "n2"
-    _bits = 2
+    _kind = NORMAL + 2
 
 
 @dataclass(frozen=True)
@@ -255,7 +267,7 @@ class N3(_Normal):
     """3 bits a value, in deltas and patches, and a byte for each 128."""
 
     name = "n3"
-    _bits = 3
+    _kind = NORMAL + 3
 
 
 @dataclass(frozen=True)

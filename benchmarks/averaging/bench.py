@@ -225,8 +225,10 @@ class Bench:
 def check_reports(case, rounds, reports):
     system = SYSTEMS[case.system]
     on_worker = np.max([report["error"] for report in reports])
-    in_mean = np.abs(np.mean([report["drift"] for report in reports], axis=0)).max()
-    for error, allowed in zip((on_worker, in_mean), system.tolerances(case.hosts, rounds), strict=True):
+    drift = np.mean([report["drift"] for report in reports], axis=0)
+    errors = on_worker, np.abs(drift).max(), np.sqrt(np.mean(drift**2))
+    limits = *system.tolerances(case.hosts, rounds), system.typical_tolerance(case.hosts)
+    for error, allowed in zip(errors, limits, strict=True):
         if not error <= allowed:
             raise WrongResult(f"{system.label} is off by {error:.3g}, where {allowed:.3g} is allowed.")
     # hivemind rounds each peer's answer separately.

@@ -1,5 +1,6 @@
 """The systems compared: how each is installed and started, what it should send, and how wrong it may be."""
 
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -36,11 +37,14 @@ SERVERS = {
     "flower": ["averaging.flower_member", "server"],
     "syncline": ["averaging.syncline_member", "broker"],
 }
-# A codec's largest error, as a share of the largest magnitude that it is given. topk promises none; with
-# these deltas, what it holds back stays under 2, which is what 2/3 amounts to.
-CODEC_ERRORS = {"raw": 0, "bf16": 2**-8, "f16": 2**-11, "topk": 2 / 3} | {
+# A codec's largest error, as a share of the largest magnitude that it is given. topk, n2 and n3 promise
+# none; with these deltas, what they hold back stays under 2, 1 and 2/3, which is what their shares amount to.
+CODEC_ERRORS = {"raw": 0, "bf16": 2**-8, "f16": 2**-11, "topk": 2 / 3, "n2": 1 / 2, "n3": 2 / 5} | {
     f"q{bits}": 1 / (2**bits - 2) for bits in (16, 8, 4, 2)
 }
+# Under patches so coarse, a wrong delta would pass that bound. It shows in the broker's remainder, whose
+# root mean square stays under this share of the mean delta's.
+REMAINDER_SHARES = {"n2": 0.6, "n3": 0.3}
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,10 @@ class System:
         on_worker = up / (1 - up)
         on_broker = down / (1 - down) * (1 + on_worker)
         return on_worker + on_broker + rounding, on_broker + rounding
+
+    def typical_tolerance(self, hosts):
+        """For the root mean square of the error in the mean of all workers' arrays."""
+        return REMAINDER_SHARES.get(self.codec, math.inf) / math.sqrt(3 * hosts)
 
 
 SYSTEMS = {

@@ -10,8 +10,9 @@ import numba
 import numpy as np
 
 from ..scratch import Array, scratch
-from . import fused, vectors
+from . import fused
 from .plain import BLOCK, SPARSE_BLOCK, TERMS, sorting_network, sparse_fields
+from .vectors import OPTIONS
 
 
 def compile_kernels(dtype: str) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -39,6 +40,7 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
     indices = array("u2", True)
     return {
         "encode": (whole, source, source, data_out),
+        "encode_normal": (whole, source, source, data_out, data_out, array("f8", True), array("f4", True)),
         "decode": (whole, data, target, real),
         "add": (whole, data, target, real),
         "add_sum": (whole, several(data, TERMS), several(real, TERMS), whole, target, real),
@@ -56,14 +58,14 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
 def _compile(kernel: Callable[..., Any], dtype: str, signature: tuple[Any, ...]) -> Any:
     # numba names cache files after the function, and notices edits to the function's own file only. With
     # one signature to a file, processes that compile at the same time cannot mix their entries up either.
-    source = Path(vectors.__file__).read_bytes()
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     named = FunctionType(kernel.__code__, kernel.__globals__)
     named.__qualname__ += f"_{dtype}_{zlib.crc32(source):08x}"
     try:
-        return numba.njit(signature, nogil=True, cache=True, **fused.OPTIONS)(named)
+        return numba.njit(signature, nogil=True, cache=True, **OPTIONS)(named)
     except Exception:
         # The cache is damaged, full, or has nowhere to go. Any other fault comes up again here.
-        return numba.njit(signature, nogil=True, **fused.OPTIONS)(named)
+        return numba.njit(signature, nogil=True, **OPTIONS)(named)
 
 
 def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., Any]:
@@ -72,6 +74,13 @@ def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., A
 
     def encode(kind: int, values: Array, minus: Array | None, data: Array) -> None:
         loop(kind, values, nothing if minus is None else minus, data)
+
+    def encode_normal(bits: int, values: Array, minus: Array | None, data: Array) -> None:
+        blocks = -(-len(values) // BLOCK)
+        sizes = scratch("rounded", blocks * BLOCK, np.uint8)
+        typical = scratch("typical", blocks, np.float64)
+        scales = scratch("scales", blocks, np.float32)
+        loop(bits, values, nothing if minus is None else minus, data, sizes, typical, scales)
 
     def add_sum(kind: int, terms: list[tuple[Array, float]], out: Array, lr: float) -> None:
         datas, factors = zip(*terms, *[terms[0]] * (TERMS - len(terms)), strict=True)
@@ -87,5 +96,5 @@ def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., A
     def add_middle(table: Array, drop: int, change: Array) -> None:
         loop(table, drop, change, sorting_network(len(table)), scratch("columns", len(table) * BLOCK, dtype))
 
-    adapters: list[Callable[..., None]] = [encode, add_sum, select, scatter, add_middle]
+    adapters: list[Callable[..., None]] = [encode, encode_normal, add_sum, select, scatter, add_middle]
     return next((adapter for adapter in adapters if adapter.__name__ == name), loop)

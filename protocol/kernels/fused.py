@@ -4,22 +4,25 @@ Each makes one pass over memory, a block of 128 values at a time. The format is 
 specialisation: a branch per block costs little, and there is a seventh as much to compile.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from ..scratch import Array
-from .plain import BF16, BLOCK, F16_MAX, PATCH_MAX, RAW, SPARSE_BLOCK
+from .fused_normal import encode_normal as encode_normal
+from .fused_normal import read_normal
+from .plain import BF16, BLOCK, F16_MAX, NORMAL, PATCH_MAX, RAW, SPARSE_BLOCK
 from .vectors import (
+    Block,
     as_bits,
     convert,
     halves,
     highest,
+    inlined,
     itemsize,
     join,
     load_as,
+    load_block,
     lowest_bit,
     magnitude,
     prefetch,
@@ -30,23 +33,8 @@ from .vectors import (
     where,
 )
 
-Block = Any  # a vector of 128 lanes
 
-# No kernel allocates, so none needs numba's reference counts.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_inlined: Callable[[Any], Callable[..., Any]] = numba.njit(
-    forceinline=True, no_cpython_wrapper=True, **OPTIONS
-)
-
-
-@_inlined
-def _load(array: Array, start: int) -> Block:
-    block = load_as(array, start, array, BLOCK)
-    prefetch(array, start, block)
-    return block
-
-
-@_inlined
+@inlined
 def _read(kind: int, data: Array, like: Array, start: int) -> Block:
     if kind == RAW:
         block = load_as(data, start * itemsize(like), like, BLOCK)
@@ -60,6 +48,8 @@ def _read(kind: int, data: Array, like: Array, start: int) -> Block:
         small = reinterpret(convert(size, np.float32) * 2.0**-24)
         wide = where(size < 0x400, small, (size << 13) + (112 << 23))
         return convert(reinterpret(wide | (half >> 15 << 31)), like)
+    if kind > NORMAL:
+        return convert(read_normal(kind - NORMAL, data, len(like), start), like)
     at = _codes_at(kind, len(like), start)
     if kind == 4:
         pairs = convert(load_as(data, at, np.int8, 64), np.int32)
@@ -76,12 +66,12 @@ def _read(kind: int, data: Array, like: Array, start: int) -> Block:
     return convert(max(codes, -levels), like) * (1 / levels) * scale
 
 
-@_inlined
+@inlined
 def _codes_at(bits: int, count: int, start: int) -> int:
     return 4 * (count + BLOCK - 1 >> 7) + (start * bits >> 3)
 
 
-@_inlined
+@inlined
 def _write(kind: int, values: Block, data: Array, like: Array, start: int) -> None:
     if kind == RAW:
         store(data, start * itemsize(like), values)
@@ -117,13 +107,13 @@ def _write(kind: int, values: Block, data: Array, like: Array, start: int) -> No
         store(data, at, convert(codes, np.int16))
 
 
-@_inlined
+@inlined
 def _scale(top: int) -> Any:
     scale = np.float32(reinterpret(top))
     return scale if scale < np.inf else np.float32(np.nan)
 
 
-@_inlined
+@inlined
 def _quantize(values: Block, scale: float, levels: int) -> Block:
     """Integers whose low 16 bits are the codes."""
     if not scale > 0:
@@ -138,9 +128,9 @@ def _quantize(values: Block, scale: float, levels: int) -> Block:
 
 def encode(kind: int, values: Array, minus: Array, data: Array) -> None:
     for start in range(0, len(values), BLOCK):
-        block = _load(values, start)
+        block = load_block(values, start)
         if len(minus):
-            block = block - _load(minus, start)
+            block = block - load_block(minus, start)
         _write(kind, block, data, values, start)
 
 
@@ -151,7 +141,7 @@ def decode(kind: int, data: Array, out: Array, factor: float) -> None:
 
 def add(kind: int, data: Array, out: Array, factor: float) -> None:
     for start in range(0, len(out), BLOCK):
-        store(out, start, _read(kind, data, out, start) * factor + _load(out, start))
+        store(out, start, _read(kind, data, out, start) * factor + load_block(out, start))
 
 
 def add_sum(kind: int, datas: Any, factors: Any, count: int, out: Array, lr: float) -> None:
@@ -160,23 +150,23 @@ def add_sum(kind: int, datas: Any, factors: Any, count: int, out: Array, lr: flo
         total = _read(kind, datas[0], out, start) * factors[0]
         for term in range(1, count):
             total = _read(kind, datas[term], out, start) * factors[term] + total
-        store(out, start, total * lr + _load(out, start))
+        store(out, start, total * lr + load_block(out, start))
 
 
 def emit(kind: int, change: Array, data: Array, values: Array) -> None:
     for start in range(0, len(change), BLOCK):
-        _write(kind, max(min(_load(change, start), PATCH_MAX), -PATCH_MAX), data, change, start)
+        _write(kind, max(min(load_block(change, start), PATCH_MAX), -PATCH_MAX), data, change, start)
         decoded = _read(kind, data, change, start)
         store(change, start, load_as(change, start, change, BLOCK) - decoded)
-        store(values, start, _load(values, start) + decoded)
+        store(values, start, load_block(values, start) + decoded)
 
 
 def follow(patch_kind: int, patch: Array, sent_kind: int, sent: Array, base: Array, local: Array) -> None:
     for start in range(0, len(base), BLOCK):
         step = _read(patch_kind, patch, base, start)
-        store(base, start, _load(base, start) + step)
+        store(base, start, load_block(base, start) + step)
         step = step - _read(sent_kind, sent, base, start)
-        store(local, start, _load(local, start) + step)
+        store(local, start, load_block(local, start) + step)
 
 
 def largest(values: Array) -> Any:
@@ -188,7 +178,7 @@ def largest(values: Array) -> Any:
     return reinterpret(highest(top))
 
 
-@_inlined
+@inlined
 def _count_above(part: Array, bits: int) -> int:
     count = 0
     for start in range(0, len(part), BLOCK):
@@ -196,7 +186,7 @@ def _count_above(part: Array, bits: int) -> int:
     return count
 
 
-@_inlined
+@inlined
 def _threshold(part: Array, least: int, most: int) -> int:
     """The bits of a magnitude that `least` to `most` values reach, or more if there are ties."""
     threshold = 0
@@ -209,7 +199,7 @@ def _threshold(part: Array, least: int, most: int) -> int:
     return threshold
 
 
-@_inlined
+@inlined
 def _shortlist(part: Array, wanted: int, kept: Array, places: Array) -> int:
     """Gather the largest values and their places: `wanted` of them, and seldom over twice that."""
     threshold = _threshold(part, wanted, 2 * wanted)
@@ -249,7 +239,7 @@ def select(
             indices[first + entry] = places[entry]
         slots = codes[first : first + wanted]
         for start in range(0, wanted, BLOCK):
-            store(slots, start, convert(_quantize(_load(kept, start), scale, 127), np.int8))
+            store(slots, start, convert(_quantize(load_block(kept, start), scale, 127), np.int8))
 
 
 def scatter(scales: Array, indices: Array, codes: Array, keep: int, out: Array) -> None:
@@ -263,22 +253,22 @@ def scatter(scales: Array, indices: Array, codes: Array, keep: int, out: Array) 
 
 def nesterov(mean: Array, velocity: Array, change: Array, lr: float, momentum: float) -> None:
     for start in range(0, len(change), BLOCK):
-        gradient = _load(mean, start)
-        moving = _load(velocity, start) * momentum + gradient
+        gradient = load_block(mean, start)
+        moving = load_block(velocity, start) * momentum + gradient
         store(velocity, start, moving)
-        store(change, start, (moving * momentum + gradient) * lr + _load(change, start))
+        store(change, start, (moving * momentum + gradient) * lr + load_block(change, start))
 
 
 def adam(
     mean: Array, first: Array, second: Array, change: Array, lr: float, beta1: float, beta2: float, tau: float
 ) -> None:
     for start in range(0, len(change), BLOCK):
-        gradient = _load(mean, start)
-        moving = _load(first, start) * beta1 + gradient * (1 - beta1)
-        spread = _load(second, start) * beta2 + gradient * gradient * (1 - beta2)
+        gradient = load_block(mean, start)
+        moving = load_block(first, start) * beta1 + gradient * (1 - beta1)
+        spread = load_block(second, start) * beta2 + gradient * gradient * (1 - beta2)
         store(first, start, moving)
         store(second, start, spread)
-        store(change, start, moving / (sqrt(spread) + tau) * lr + _load(change, start))
+        store(change, start, moving / (sqrt(spread) + tau) * lr + load_block(change, start))
 
 
 def add_middle(table: Array, drop: int, change: Array, pairs: Array, work: Array) -> None:
@@ -286,7 +276,7 @@ def add_middle(table: Array, drop: int, change: Array, pairs: Array, work: Array
     for start in range(0, len(change), BLOCK):
         # A table's rows are a power of two apart, and would evict one another from the cache.
         for row in range(rows):
-            store(work, row * BLOCK, _load(table[row], start))
+            store(work, row * BLOCK, load_block(table[row], start))
         for pair in range(len(pairs)):
             low = pairs[pair, 0] * BLOCK
             high = pairs[pair, 1] * BLOCK
@@ -295,7 +285,7 @@ def add_middle(table: Array, drop: int, change: Array, pairs: Array, work: Array
                 right = load_as(work, high + lane, work, 32)
                 store(work, low + lane, min(left, right))
                 store(work, high + lane, max(left, right))
-        total = _load(work, drop * BLOCK) + 0.0
+        total = load_block(work, drop * BLOCK) + 0.0
         for row in range(drop + 1, rows - drop):
-            total = total + _load(work, row * BLOCK)
-        store(change, start, total / (rows - 2 * drop) + _load(change, start))
+            total = total + load_block(work, row * BLOCK)
+        store(change, start, total / (rows - 2 * drop) + load_block(change, start))

@@ -15,8 +15,12 @@ TOP = 64  # the highest level, which decodes to the block's scale
 
 # By [bits - 2, set]. Set 0 is Lloyd and Max's for a normal distribution. Set 1 has a zero.
 LEVELS = np.array([[[19, 64, 0, 0], [0, 64, 0, 0]], [[7, 22, 40, 64], [0, 13, 32, 64]]], np.uint8)
+MIDDLES = (LEVELS[..., :-1] + LEVELS[..., 1:]) / (2 * TOP)
 # Where the highest level is expected, over the block's sum of squares divided by its sum of magnitudes.
 REACH = np.array([[1.2, 1.0], [1.72, 2.4]])
+# The scale of least squares shrinks a block, and so holds part of every delta back for a round. The scale
+# used undoes that, up to this factor. Below 2, the error stays smaller than the block.
+MOST_GAIN = 4 / 3
 
 # A block's scale is the reference times one of these: eight an octave, then one an octave, then zero.
 FINE_STEPS = 96
@@ -41,13 +45,16 @@ def _rows(purpose: str, count: int, dtype: type) -> Array:
 
 
 @np.errstate(all="ignore")
-def write(bits: int, values: Array, data: Array) -> None:
+def encode_normal(bits: int, values: Array, minus: Array | None, data: Array) -> None:
     count = len(values)
     reference, headers, planes = _fields(bits, data, count)
     sizes = _rows("magnitudes", count, np.float32)
     flat = sizes.reshape(-1)
     flags = _rows("flags", count, np.bool_).reshape(-1)[:count]
-    flat[:count] = values
+    if minus is None:
+        flat[:count] = values
+    else:
+        np.subtract(values, minus, flat[:count])
     flat[count:] = 0
     planes[0] = np.packbits(np.less(flat[:count], 0, flags), bitorder="little")
     np.abs(sizes, sizes)
@@ -73,15 +80,18 @@ def write(bits: int, values: Array, data: Array) -> None:
 
 def _choose(bits: int, sizes: Array, count: int, has_zero: Array) -> tuple[Array, Array, Array]:
     """Each value's level number; each block's set of levels, and its scale as a share of its peak."""
-    typical = _dots(sizes, sizes) / np.einsum("ij->i", sizes).clip(1)
+    totals = np.einsum("ij->i", sizes)
+    typical = _dots(sizes, sizes) / totals.clip(1)
     rounded = _rows("rounded", count, np.uint8)
     rounded[:] = sizes
     numbers, dots, norms = _fit(bits, 0, rounded, sizes, typical, count)
     other_numbers, other_dots, other_norms = _fit(bits, 1, rounded, sizes, typical, count)
-    # With the best scale, the squared error is the signal's less dot² / norm.
+    # With the scale of least squares, the squared error is the signal's less dot² / norm.
     sets = has_zero | (other_dots * other_dots * norms > dots * dots * other_norms)
     np.copyto(numbers, other_numbers, where=sets[:, None])
-    shares = np.where(sets, other_dots, dots) * TOP / (np.where(sets, other_norms, norms).clip(1) * FULL)
+    dots = np.where(sets, other_dots, dots)
+    norms = np.where(sets, other_norms, norms)
+    shares = np.minimum(typical * totals / dots.clip(1), MOST_GAIN * dots / norms.clip(1)) * TOP / FULL
     return numbers, sets, shares.clip(0, 1).astype(np.float32)
 
 
@@ -97,7 +107,7 @@ def _fit(
     numbers[:] = 0
     chosen[:] = levels[0]
     for number in range(1, 1 << bits - 1):
-        middle = highest * ((levels[number - 1] + levels[number]) / (2 * TOP))
+        middle = highest * MIDDLES[bits - 2, which, number - 1]
         np.greater(rounded, middle.astype(np.uint8)[:, None], above.view(np.bool_))
         numbers += above
         above *= levels[number] - levels[number - 1]
@@ -121,7 +131,7 @@ def _nearest_steps(ratios: Array) -> Array:
 
 
 @np.errstate(under="ignore")
-def read(bits: int, data: Array, count: int, out: Array) -> Array:
+def read_normal(bits: int, data: Array, count: int, out: Array) -> Array:
     """Decode into `out`, which has room for whole blocks."""
     reference, headers, planes = _fields(bits, data, count)
     levels = LEVELS[bits - 2].view(np.int8)[headers >> 7]

@@ -6,12 +6,13 @@ from functools import lru_cache
 import numpy as np
 
 from ..scratch import Array, scratch
-from . import normal
 from .normal import BLOCK as BLOCK
+from .normal import encode_normal as encode_normal
+from .normal import read_normal
 
 # A dense format's `kind` is one of these, or a quantizer's bits.
 RAW, BF16, F16 = 0, -1, -2
-NORMAL = 32  # plus its bits
+NORMAL = 32  # plus its bits. `encode` and `emit` do not take these kinds: a chunk needs two passes
 
 SPARSE_BLOCK = 4096
 TERMS = 4  # the most that the numba form sums in one pass
@@ -40,8 +41,6 @@ def _encode(kind: int, values: Array, minus: Array | None, data: Array) -> None:
         _write_bf16(values, data)
     elif kind == F16:
         _write_f16(values, data)
-    elif kind > NORMAL:
-        normal.write(kind - NORMAL, values, data)
     else:
         _write_codes(kind, values, data)
 
@@ -90,7 +89,7 @@ def _read(kind: int, data: Array, like: Array, purpose: str) -> Array:
     if kind > 0:
         out = scratch(purpose, count + -count % BLOCK, like.dtype)
         if kind > NORMAL:
-            return normal.read(kind - NORMAL, data, count, out)
+            return read_normal(kind - NORMAL, data, count, out)
         return _read_codes(kind, data, count, out)
     out = scratch(purpose, count, like.dtype)
     if kind == F16:

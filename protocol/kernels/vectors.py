@@ -9,9 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from ..scratch import Array
+from .normal import BLOCK
+
+Block = Any  # a vector of BLOCK lanes
+
+# No kernel allocates, so none needs numba's reference counts.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+inlined: Callable[[Any], Callable[..., Any]] = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+# For a function with one caller: it is compiled as a part of that, and not by itself first.
+pasted: Callable[[Any], Callable[..., Any]] = njit(inline="always", **OPTIONS)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _AHEAD_BYTES = 4096
@@ -69,10 +80,11 @@ def _define(function: Any, build: Callable[..., Any], mask: bool = False) -> Non
 
 _define(operator.add, lambda b, v, x, y: b.fadd(x, y) if v.floating else b.add(x, y))
 _define(operator.sub, lambda b, v, x, y: b.fsub(x, y) if v.floating else b.sub(x, y))
-_define(operator.mul, lambda b, v, x, y: b.fmul(x, y))
+_define(operator.mul, lambda b, v, x, y: b.fmul(x, y) if v.floating else b.mul(x, y))
 _define(operator.truediv, lambda b, v, x, y: b.fdiv(x, y))
 _define(operator.and_, lambda b, v, x, y: b.and_(x, y))
 _define(operator.or_, lambda b, v, x, y: b.or_(x, y))
+_define(operator.xor, lambda b, v, x, y: b.xor(x, y))
 _define(operator.lshift, lambda b, v, x, y: b.shl(x, y))
 _define(operator.rshift, lambda b, v, x, y: b.ashr(x, y) if v.dtype.signed else b.lshr(x, y))
 _define(operator.lt, lambda b, v, x, y: _compare(b, v, "<", x, y), mask=True)
@@ -170,6 +182,42 @@ def tally(typing: Any, mask: Any) -> Any:
         )
 
     return types.int32(mask), lower
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of lanes of uint8 or int32. It must fit 32 bits."""
+    wide = Vector(types.int32, vector.lanes)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.zext(args[0], context.get_value_type(wide))
+        return _call(builder, "llvm.vector.reduce.add", wide, lanes, _I32)
+
+    return types.int32(vector), lower
+
+
+@intrinsic
+def pack(typing: Any, mask: Any) -> Any:
+    """A mask as bytes, the first lane in the lowest bit."""
+    result = Vector(types.uint8, mask.lanes // 8)
+    return result(mask), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(result)
+    )
+
+
+@intrinsic
+def unpack(typing: Any, packed: Any) -> Any:
+    """The reverse of `pack`, as int8: -1 for a true lane, and 0 for a false one."""
+    result = Vector(types.int8, 8 * packed.lanes)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # Without AVX-512, LLVM would turn a bitcast to a mask into a move for each lane.
+        octets = context.get_value_type(result)
+        spread = _shuffle(builder, args[0], args[0], [lane // 8 for lane in range(result.lanes)])
+        own = octets([1 << lane % 8 for lane in range(result.lanes)])
+        return builder.sext(builder.icmp_unsigned("==", builder.and_(spread, own), own), octets)
+
+    return result(packed), lower
 
 
 @intrinsic
@@ -271,3 +319,10 @@ def prefetch(typing: Any, array: Any, start: Any, vector: Any) -> Any:
             builder.call(hint, [builder.gep(address, [_I64(_AHEAD_BYTES + line)]), _I32(0), _I32(2), _I32(1)])
 
     return types.none(array, types.int64, vector), lower
+
+
+@inlined
+def load_block(array: Array, start: int) -> Block:
+    block = load_as(array, start, array, BLOCK)
+    prefetch(array, start, block)
+    return block

@@ -66,7 +66,7 @@ def test_a_cubic_network_uses_cubic_between_hosts_and_does_not_default_to_bbr(na
     assert printed.split() == [b"b'reno'", b"b'cubic'"]
 
 
-@pytest.mark.parametrize("codec", ["raw", "q2"])
+@pytest.mark.parametrize("codec", ["raw", "q2", "n2"])
 def test_one_wrong_delta_in_one_round_fails_the_benchmark(namespaces, monkeypatch, codec):
     send = Process.send
 
