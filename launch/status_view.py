@@ -10,7 +10,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from ..protocol.status import StateStatus, Status, WorkerStatus
+from ..protocol.status import PlanStatus, StateStatus, Status, WorkerStatus
 from ..protocol.text import printable
 from ..runtime.stopwatch import PHASES
 from .terminal import show_bytes, show_duration
@@ -88,6 +88,8 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
         facts.append(f"{state.weight:,.0f} samples")
     facts += [f"{state.mode}, {state.rule}, {state.codec}", show_bytes(state.bytes)]
     yield _title(state.name, facts)
+    if state.auto:
+        yield from _plan(state.auto, state.workers)
     if live:
         columns = max(16, min(CURVE_COLUMNS, console.width - 12))
         blocks = " .#" if console.options.ascii_only else " ▁▂▃▄▅▆▇█"
@@ -106,6 +108,17 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
     # Last, because it comes and goes, and the lines above should keep still.
     if state.blocker:
         yield _text(state.blocker, "yellow")
+
+
+def _plan(plan: PlanStatus, workers: list[WorkerStatus]) -> Iterator[Text]:
+    how = f"{plan.fragments} fragments" if plan.fragments > 1 else "overlap" if plan.overlap else "no overlap"
+    facts = [f"every {show_duration(plan.interval)} ({plan.steps:,.0f} steps), {how}", f"limited by {plan.limit}"]
+    if shares := [worker.training_share for worker in workers if worker.name not in plan.behind]:
+        facts.append(f"training {fmean(shares):.0%} of the time")
+    yield _title("auto", facts)
+    if plan.behind:
+        more = f" and {len(plan.behind) - 4} more" if len(plan.behind) > 4 else ""
+        yield _text(f"too slow to wait for: {', '.join(plan.behind[:4])}{more}", "yellow")
 
 
 def _worker_table(workers: list[WorkerStatus], awaited: set[str]) -> Table:

@@ -6,17 +6,18 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from .claim import Claim
-from .layout import Count, Layout, TensorSpec
+from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
 from .status import Status
 
 PROTOCOL = 1
-REVISION = 1  # rises when a release adds messages. A broker still serves workers of an earlier one.
+REVISION = 2  # rises when a release adds messages. A broker still serves workers of an earlier one.
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
 SKETCH_VALUES = 16
 
 Version = Annotated[int, Meta(ge=NO_VERSION, le=2**63 - 1)]
 Label = Annotated[str, Meta(max_length=200)]
 Seconds = Annotated[dict[Label, float], Meta(max_length=16)]
+Amount = Annotated[float, Meta(ge=0, le=MAX_MAGNITUDE)]
 Role = Literal["worker", "observer", "publisher"]
 
 
@@ -275,6 +276,54 @@ class Fetch(Request):
     rows: dict[Count, bytes] | None = None  # tensor -> sorted int64 indices
 
 
+class Fragment(Struct, array_like=True, frozen=True):
+    """One of the parts that `Fragments` deals a state's tensors into."""
+
+    index: Count
+    count: Count
+
+
+class Given(Struct, frozen=True, omit_defaults=True):
+    """What a script fixes of how it syncs. Under `auto`, the leader chooses the rest."""
+
+    every_steps: Count = 0
+    every_seconds: Amount = 0.0
+    fragments: Count = 0
+    overlap: bool | None = None
+    codec: bool = False
+
+
+class Pace(Struct, array_like=True):
+    """What a worker under `auto` has measured. Times are in seconds."""
+
+    given: Given
+    plan: Count  # the number of the one that it follows
+    codec: Label  # of this delta, as in a Piece
+    asked_for: bool  # by the script, which then expects the round to wait for everybody
+    step: Amount
+    stride: Annotated[int, Meta(ge=1, le=1000)]  # steps between two chances to sync
+    samples: Amount  # in a step
+    round_trip: Amount
+    training: Amount  # its share of the time so far
+    seq: Count  # of its last delta, which took
+    transit: Amount  # from leaving until its patch had arrived,
+    work: Amount  # and this long on the training thread
+
+
+class Plan(Tagged):
+    """How a worker under `auto` is to sync from now on."""
+
+    sender: Count
+    number: Count
+    fragments: Count
+    codec: Label  # as in a Piece
+    overlap: bool
+    interval: Amount
+    pause: Amount  # from a patch's arrival to the next delta
+    limit: Label  # what keeps the interval from being shorter, in words
+    behind: bool = False  # the rounds do not wait for this worker
+
+
 class Push(Tagged):
     sender: Count
     seq: Count
@@ -288,6 +337,9 @@ class Push(Tagged):
     # several as it picked among the last round's deltas.
     remainder: Literal["", "added", "picked"] = ""
     sketch: Annotated[list[float], Meta(max_length=SKETCH_VALUES)] = []  # of its first steps; sent once
+    fragment: Fragment | None = None  # it waits for that part's turn
+    samples: Amount | None = None  # those of `weight` that no earlier delta counted, if not all
+    pace: Pace | None = None
 
 
 class Skip(Tagged):
@@ -435,6 +487,6 @@ Message = (
     Hello | Welcome | Ping | Bye
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
-    | Upload | Patch | Fetch | Push | Skip | Receipt | Begin
+    | Upload | Patch | Fetch | Push | Plan | Skip | Receipt | Begin
     | Logged | Order | Staged | Inspected
 )  # fmt: skip

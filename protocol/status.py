@@ -17,6 +17,18 @@ class WorkerStatus(Struct):
     last_heard: float  # seconds ago
     timers: dict[str, float]  # seconds per phase; empty until the worker has reported on this connection
     namesake: int = 0  # tells apart a state's workers of one name, and stays while the worker does
+    training_share: float = 0.0  # of its time, outside syncs
+
+
+class PlanStatus(Struct):
+    """What `auto` has chosen."""
+
+    interval: float  # seconds
+    steps: float  # in an interval, of the fastest worker
+    fragments: int
+    overlap: bool
+    limit: str  # what keeps the interval from being shorter, in words
+    behind: list[str]  # workers that rounds do not wait for
 
 
 class StateStatus(Struct):
@@ -32,6 +44,7 @@ class StateStatus(Struct):
     waiting_for: list[str]  # worker names
     blocker: str | None  # why the next version does not exist yet, in words
     workers: list[WorkerStatus]
+    auto: PlanStatus | None = None
 
 
 class ShardStatus(Struct):

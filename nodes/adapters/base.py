@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from .selection import Selection, with_ties
 log = logging.getLogger("syncline")
 
 Arrays = dict[str, NDArray[Any]]
+T = TypeVar("T")
 
 
 class Adapter(ABC):
@@ -44,8 +45,8 @@ class Adapter(ABC):
         """Called once, before the first `read`: refuse what cannot be trained, and fix what travels."""
 
     @abstractmethod
-    def read(self) -> Arrays:
-        """The tensors that travel: the model's own memory, or copies that `write` puts back."""
+    def read(self, only: Collection[str] | None = None) -> Arrays:
+        """The tensors that travel, or some: the model's own memory, or copies that `write` puts back."""
 
     @abstractmethod
     def tensors(self) -> Mapping[str, Any]:
@@ -140,7 +141,7 @@ class DictAdapter(Adapter):
     def tensors(self) -> Arrays:
         return {name: array for name, array in self.model.items() if isinstance(array, np.ndarray)}
 
-    def read(self) -> Arrays:
+    def read(self, only: Collection[str] | None = None) -> Arrays:
         arrays, aliases = self._distinct()
         if changed := aliases.items() ^ self.aliases.items():
             raise retied_error(*min(changed))
@@ -149,7 +150,7 @@ class DictAdapter(Adapter):
             raise MismatchError(
                 f"The model got {min(added, key=str)!r} after join(). Finish building it before join()."
             )
-        return {name: as_pairs(array) for name, array in arrays.items()}
+        return {name: as_pairs(array) for name, array in among(arrays, only).items()}
 
     def _distinct(self) -> tuple[Arrays, dict[str, str]]:
         arrays: Arrays = {}
@@ -185,6 +186,10 @@ class DictAdapter(Adapter):
         if not array.flags.writeable:
             raise UsageError(f"The model's {name!r} is read-only, but it is updated in place. Pass a copy.")
         return array
+
+
+def among(tensors: dict[str, T], only: Collection[str] | None) -> dict[str, T]:
+    return tensors if only is None else {name: tensors[name] for name in only}
 
 
 def check_loadable(

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -224,11 +224,13 @@ class Copies:
                         copies[self._adapter.operations.extent(copy)] = copy, name, weight
         return list(copies.values())
 
-    def hold(self) -> None:
-        """The model is about to be moved."""
+    def hold(self, names: Collection[str]) -> None:
+        """These tensors of the model are about to be moved."""
         befores: dict[str, Any] = {}
         moves = []
         for copy, name, weight in self.look():
+            if name not in names:
+                continue
             if name not in befores:
                 befores[name] = self._adapter.operations.clone(weight)
             moves.append(_Move(copy, weight, befores[name]))

@@ -1,6 +1,6 @@
 """A `torch.nn.Module` as numpy arrays: views of its CPU tensors, and pinned copies of its CUDA tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...protocol.errors import UsageError
 from ...protocol.overlap import shared_memory_error
-from .base import Adapter, Arrays, check_loadable, describe, retied_error
+from .base import Adapter, Arrays, among, check_loadable, describe, retied_error
 from .operations import as_pairs
 from .selection import with_ties
 from .torch_loads import Loads
@@ -111,16 +111,19 @@ class TorchAdapter(Adapter):
     def how_to_send(self, name: str) -> str:
         return _NOT_AVERAGED if name in self._unaveraged else super().how_to_send(name)
 
-    def read(self) -> Arrays:
+    def read(self, only: Collection[str] | None = None) -> Arrays:
         self._looked_up = None
         found, _ = tensors_of(self.model)
         tensors = self._travelling(found)
-        self._on_device = {name: t for name, t in tensors.items() if not t.is_cpu or is_lazy_view(t)}
-        if self._on_device.keys() != self._on_host.keys():
-            self._on_host = host_copies(self._on_device)
+        away = {name: t for name, t in tensors.items() if not t.is_cpu or is_lazy_view(t)}
+        if away.keys() != self._on_host.keys():
+            self._on_host = host_copies(away)
+        self._on_device = {name: tensor for name, tensor in away.items() if only is None or name in only}
         copy_all(self._on_device, self._on_host)
         self._looked_up = found
-        return {name: as_numpy(plain(tensor)) for name, tensor in (tensors | self._on_host).items()}
+        return {
+            name: as_numpy(plain(tensor)) for name, tensor in among(tensors | self._on_host, only).items()
+        }
 
     def write(self) -> None:
         copy_all({name: self._on_host[name] for name in self._on_device}, self._on_device)

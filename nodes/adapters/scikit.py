@@ -1,7 +1,7 @@
 """scikit-learn's linear models and MLPs as named arrays."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from sklearn.linear_model._stochastic_gradient import BaseSGD
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from ...protocol.errors import MismatchError, UsageError
-from .base import Adapter, Arrays, check_loadable
+from .base import Adapter, Arrays, among, check_loadable
 from .operations import is_float
 
 # With average=True, coef_ is a view of one of the private arrays. They are written last, so they win.
@@ -43,6 +43,7 @@ class SklearnAdapter(Adapter):
                 "(with the solver adam or sgd). Of a Pipeline, pass the last step."
             )
         self._copies: Arrays = {}
+        self._lent: Collection[str] | None = None
         self._joined_labels = ""
 
     def has_weights(self) -> bool:
@@ -66,17 +67,18 @@ class SklearnAdapter(Adapter):
         # Always compared: a row of coef_ means nothing without its class.
         return {"classes": self._joined_labels} if self._joined_labels else {}
 
-    def read(self) -> Arrays:
+    def read(self, only: Collection[str] | None = None) -> Arrays:
         arrays = _arrays(self.model)
         _compare_labels("At join() this estimator had", self._joined_labels, arrays)
-        for name in arrays.keys() - self.excluded:
+        for name in arrays.keys() - self.excluded if only is None else arrays.keys() & only:
             array = arrays[name]
             if name in self._copies and self._copies[name].shape == array.shape:
                 np.copyto(self._copies[name], array)
             else:
                 self._copies[name] = array.copy()
         self.require_same_forms(self._copies)
-        return self._copies
+        self._lent = only
+        return among(self._copies, only)
 
     def untrained(self) -> Arrays | None:
         if self._is_mlp:
@@ -86,7 +88,7 @@ class SklearnAdapter(Adapter):
         return self._copies
 
     def write(self) -> None:
-        _assign(self.model, self._copies)
+        _assign(self.model, among(self._copies, self._lent))
 
     def load(self, values: Mapping[str, NDArray[Any]]) -> None:
         model = self.model if self.has_weights() else self._shaped_like(values)

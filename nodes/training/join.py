@@ -1,28 +1,52 @@
 """`join`: the three added lines that make a training loop one worker of many."""
 
+import logging
 import os
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from numbers import Integral
+from typing import Any, ParamSpec
 
+from ...protocol.errors import UsageError
+from ...protocol.fragments import MOST_FRAGMENTS
+from ...protocol.messages import Given
 from ...runtime.net.keys import require_text
 from ...runtime.options import to_wire
 from ..adapters.detect import adapt
 from ..adapters.optimizers import as_optimizers
 from ..adapters.selection import Selection
-from .cadence import Cadence
+from .cadence import parse_interval
 from .run import Run, RunSettings
+
+log = logging.getLogger("syncline")
+
+P = ParamSpec("P")
 
 _open_runs: "weakref.WeakValueDictionary[tuple[int, str, str | None], Run]" = weakref.WeakValueDictionary()
 
 
+def _told_what_was_given(function: Callable[P, Run]) -> Callable[P, Run]:
+    """`auto` must tell an argument that was left out from one that was given its default."""
+
+    @wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> Run:
+        keywords["_given"] = set(keywords)
+        return function(*args, **keywords)
+
+    return call
+
+
+@_told_what_was_given
 def join(
     model: object,
     optimizer: object = None,
     *,
+    auto: bool = False,
     every: int | str = "10s",
     name: str = "model",
     overlap: bool = False,
+    fragments: int = 1,
     check_frozen: bool = True,
     broker: str | os.PathLike[str] | None = None,
     wait: bool = True,
@@ -35,12 +59,16 @@ def join(
     `model` is a dict of numpy arrays, a `torch.nn.Module` or a scikit-learn linear or MLP estimator.
     `optimizer` is one optimizer or a list; its own copies of the weights then follow each sync. `exclude`
     names tensors that stay each worker's own, and `include` frozen ones that travel like buffers.
-    `every` is a number of steps, or a time such as "10s". With `overlap`, training goes on while a sync
-    travels. `check_frozen=False` skips comparing frozen parameters with the other workers'. `broker`
+    With `auto`, syncline chooses whichever of `every`, `rule`, `codec`, `overlap` and `fragments` are not
+    given. `every` is a number of steps, or a time such as "10s". With `overlap`, training goes on while a
+    sync travels. With `fragments`, it does too, and the model syncs in that many parts, in turn.
+    `check_frozen=False` skips comparing frozen parameters with the other workers'. `broker`
     defaults to SYNCLINE_BROKER; with neither, the script trains alone. With `wait=False`, closing does not
     wait for the other workers. `options` are those of `Client.open`.
     """
-    cadence = Cadence(every)
+    named = options.pop("_given")
+    steps, seconds = parse_interval(every)
+    _check(auto, fragments)
     to_wire(options)  # so that a script that trains alone meets a bad option too
     adapter = adapt(model)
     adapter.exclude = Selection("exclude", exclude)
@@ -48,9 +76,37 @@ def join(
     optimizers = as_optimizers(optimizer)
     require_text(broker=broker)
     address = os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
+    timed = not (auto and address) or "every" in named
+    given = Given(
+        every_steps=steps if timed else 0,
+        every_seconds=seconds if timed else 0.0,
+        fragments=int(fragments) if "fragments" in named else 0,
+        overlap=bool(overlap) if "overlap" in named else None,
+        codec="codec" in named,
+    )
+    if address and "auto" not in named:
+        _mention_auto()
     # A notebook cell that is run again must not leave its earlier self holding up the rounds.
     if earlier := _open_runs.get((id(model), name, address)):
         earlier._leave()
-    run = Run(adapter, cadence, RunSettings(name, address, overlap, check_frozen, wait, options, optimizers))
+    run = Run(adapter, RunSettings(name, address, given, auto, check_frozen, wait, options, optimizers))
     _open_runs[id(model), name, address] = run
     return run
+
+
+def _check(auto: object, fragments: object) -> None:
+    if not isinstance(auto, bool):
+        raise UsageError(f"auto is True or False, not {auto!r:.40}.")
+    if (
+        isinstance(fragments, bool)
+        or not isinstance(fragments, Integral)
+        or not 1 <= int(fragments) <= MOST_FRAGMENTS
+    ):
+        raise UsageError(
+            f"fragments is a whole number from 1 to {MOST_FRAGMENTS}, such as 5, not {fragments!r:.40}."
+        )
+
+
+@cache
+def _mention_auto() -> None:
+    log.info("join(..., auto=True) measures steps and links, and usually reaches a good model much sooner")

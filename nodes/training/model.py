@@ -1,6 +1,6 @@
 """The script's model, as a run lends it out and takes it back."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..adapters.base import Adapter, Arrays
 from ..adapters.optimizers import Copies
@@ -24,7 +24,7 @@ class JoinedModel:
         self._looks_left = _FIRST_STEPS if optimizers else 0
         self.checks = Checks(adapter, arrays, frozen, self._copies)
         self.wants_step = False  # a plain attribute, since every step reads it
-        self._copies.hold()
+        self._copies.hold(arrays)
 
     def note_joined(self, arrays: Arrays, version: int) -> None:
         self._copies.follow(afresh=True)
@@ -41,17 +41,17 @@ class JoinedModel:
         self.checks.step()
         self.wants_step = bool(self._looks_left) or self.checks.wants_step
 
-    def read(self, steps: int) -> Arrays:
+    def read(self, steps: int, only: Collection[str] | None = None) -> Arrays:
         """For a call that leaves the arrays as they are. `steps` are all that the run has counted."""
-        arrays = self._adapter.read()
+        arrays = self._adapter.read(only)
         self.checks.found(arrays, steps)
         self._adapter.release()
         return arrays
 
-    def lend(self, steps: int) -> Arrays:
-        arrays = self._adapter.read()
+    def lend(self, steps: int, only: Collection[str] | None = None) -> Arrays:
+        arrays = self._adapter.read(only)
         self.checks.found(arrays, steps)
-        self._copies.hold()
+        self._copies.hold(arrays)
         return arrays
 
     def take_back(self, arrays: Arrays, afresh: bool) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ...protocol.errors import Error, RefusedError, UsageError
+from ...protocol.messages import Given
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ..adapters.base import Adapter, Arrays
@@ -25,9 +27,10 @@ from ..worker.core import Model
 from ..worker.links import Links
 from ..worker.state import OpenState
 from ..worker.thread import ClientThread
-from .cadence import Cadence
+from .auto_rule import choose_rule
 from .model import JoinedModel
-from .siblings import Sibling
+from .pacer import Pacer, Turn
+from .syncer import Syncer
 from .tally import Tally
 
 log = logging.getLogger("syncline")
@@ -38,7 +41,6 @@ _SAME_NAME = (
     "worker on it. Two different models need two names: pass name= to join(). If the other run is left over, "
     "close it, or use `with`."
 )
-_REPLICA_STEPS = 8  # DDP replicas compare their clocks once in this many steps
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class RunSettings:
 
     name: str
     address: str | None
-    overlap: bool
+    given: Given
+    auto: bool
     check_frozen: bool
     wait: bool
     options: dict[str, Any]
@@ -62,16 +65,11 @@ class RunPhase(Enum):
 
 
 class Run:
-    """One worker's part in training. Made by `join`; use it as a context manager, or call `close`.
+    """One worker's part in training. Made by `join`; use it as a context manager, or call `close`."""
 
-    Between calls, the model is the base plus the steps that the broker has not got, and the tally counts
-    just those steps. An interrupt may land on any line of the caller's thread, so whatever must happen
-    together with a delta's leaving happens on the client's thread, inside `_with_arrays`.
-    """
-
-    def __init__(self, _adapter: Adapter, _cadence: Cadence, _settings: RunSettings) -> None:
+    def __init__(self, _adapter: Adapter, _settings: RunSettings) -> None:
         self._adapter = _adapter
-        self._cadence = _cadence
+        self._pacer = Pacer(_settings.given, _settings.auto, monotonic())
         self._settings = _settings
         self._tally = Tally()
         self._process = os.getpid()
@@ -80,25 +78,23 @@ class Run:
         self._links: Links  # while JOINED
         self._state: OpenState  # while JOINED
         self._model: JoinedModel  # while JOINED
-        self._version = 0
-        self._weight = 0.0
+        self._syncer: Syncer  # while JOINED
         if self._phase is RunPhase.ALONE:
             if _adapter.has_weights():
                 _adapter.check()
             log.warning("no broker is configured, so this script trains alone; `syncline run` starts one")
         else:
             self._open_if_possible(after_first_batch=False)
-        _cadence.restart(monotonic())
 
     @property
     def version(self) -> int:
         """The version that the model last loaded."""
-        return self._version
+        return self._tally.version
 
     @property
     def samples(self) -> float:
         """The samples of all workers, as of that version. An int, unless fractions were counted."""
-        total = round(self._weight, 9)
+        total = round(self._tally.merged, 9)
         return int(total) if total.is_integer() else total
 
     def step(self, samples: float = 1, loss: Any = None) -> bool:
@@ -109,17 +105,19 @@ class Run:
         if self._phase is RunPhase.CLOSED:
             raise self._closed_error()
         self._tally.count(samples, loss)
-        due = self._cadence.step(monotonic())
         stopping = arrived = False
+        arrived_at = 0.0
         if self._phase is RunPhase.JOINED or self._join_if_shaped():
             self._sibling.note_use()
             stopping = self._links.stopping
-            arrived = self._state.base.can_land
+            arrived_at = self._state.base.arrived_at
+            arrived = self._state.base.is_moving and arrived_at < math.inf
             if self._model.wants_step:
                 self._model.step()
+        due = self._pacer.step(monotonic(), arrived_at)
         if self._adapter.replicated:
             # Replicas that synced at different steps would wait for each other's gradients for ever.
-            if self._cadence.steps % _REPLICA_STEPS and not self._cadence.enough_steps():
+            if not self._pacer.replicas_vote:
                 return False
             due, stopping, pending = self._adapter.any_replica(due, stopping, not arrived)
             arrived = not pending
@@ -133,7 +131,7 @@ class Run:
                 return False
             if due:
                 with suppress(Cancelled):
-                    self._push(self._settings.overlap, can_go_on)
+                    self._push(can_go_on, asked_for=False)
         return due
 
     def sync(self) -> int:
@@ -143,8 +141,8 @@ class Run:
         (stopping,) = self._adapter.any_replica(self._join_if_shaped() and self._links.stopping)
         self._exit_if(stopping)
         self._land(can_go_on=False)
-        self._push(overlap=False, can_go_on=False)
-        return self._version
+        self._push(can_go_on=False, asked_for=True)
+        return self._tally.version
 
     def close(self, wait: bool | None = None) -> None:
         """Push the remaining steps, wait for the other workers, and load the exact final version."""
@@ -154,15 +152,9 @@ class Run:
             if self._phase is RunPhase.UNSHAPED:
                 self._open_if_possible(after_first_batch=True)
             if self._phase is RunPhase.JOINED:
-                self._model.checks.begin_closing()
-            waits = self._settings.wait if wait is None else wait
-            try:
-                self._end(waits, can_go_on=True)
-            except Cancelled:
-                self._sibling.push_the_others()
-                self._end(waits, can_go_on=False)
-            if self._phase is RunPhase.JOINED:
-                self._model.checks.end_closing()
+                self._end(self._settings.wait if wait is None else wait)
+            elif self._tally.steps:
+                self._tally.merge_alone()
         finally:
             self._leave()
 
@@ -213,9 +205,16 @@ class Run:
             compared if compared == frozen else None,
             dict(adapter.aliases),
             adapter.complex,
+            tiled=settings.auto or settings.given.fragments > 1,
         )
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
-        defaults = {"workers": world_size(), **_DEFAULTS}
+        defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}
+        if settings.auto and "rule" not in settings.options and settings.options.get("mode") != "async":
+            workers = settings.options.get("workers", world_size())
+            defaults["rule"], reason = choose_rule(adapter, settings.optimizers, workers)
+            log.info(
+                "auto: if the state is new, its rule is %s, since %s", describe(defaults["rule"]), reason
+            )
         self._thread = thread = ClientThread(settings.address, None, None)
         try:
             thread.start().result()
@@ -223,20 +222,26 @@ class Run:
             thread.block(self._links.connected())
             self._state = thread.block(thread.core.open(settings.name, model, settings.options, defaults))
             self._state.base.track_remainder()
-            thread.block(self._noting_the_version(self._state.load_base(arrays)))
-            if untrained is None or self._version > 0:  # otherwise the first batch is part of the first delta
+            self._tally.version = thread.block(self._state.load_base(arrays))
+            self._tally.merged = self._state.base.weight
+            if untrained is None or self._tally.version > 0:  # otherwise the first batch is part of the first delta
                 adapter.write()
-            self._model.note_joined(arrays, self._version)
+            self._model.note_joined(arrays, self._tally.version)
+            if settings.auto:
+                self._pacer.round_trip = min(thread.block(thread.core.round_trip()) for _ in range(2))
         except BaseException:
             thread.close().result()
             raise
         self._on_drop = weakref.finalize(self, _drop, thread, settings.name, self._process)
-        self._sibling = Sibling(self._state, self._hand_over)
+        self._syncer = Syncer(thread, self._state, adapter, self._model, self._tally, self._pacer)
+        self._sibling = self._syncer.sibling
         self._phase = RunPhase.JOINED
         if any(other.state == self._sibling.state for other in self._sibling.others()):
             log.warning(_SAME_NAME, settings.name)
+        free_codec = self._state.definition.tiled and not self._state.settings.codec.lossless
+        self._pacer.join(self._state.fragments.most, free_codec, self._tally.version, monotonic())
         codec = describe(self._state.settings.codec)
-        log.info("joined state %r at version %d, with codec %s", settings.name, self._version, codec)
+        log.info("joined state %r at version %d, with codec %s", settings.name, self._tally.version, codec)
 
     # Syncing
 
@@ -244,94 +249,30 @@ class Run:
         self._refuse_forked_child()
         if stopping:
             self.close()
-            log.warning("the run was stopped, at version %d", self._version)
+            log.warning("the run was stopped, at version %d", self._tally.version)
             raise SystemExit(0)
 
     def _land(self, can_go_on: bool) -> None:
-        """Apply the sync that is in flight, waiting for it if need be."""
-        if self._phase is RunPhase.JOINED and self._state.base.is_moving:
-            self._with_arrays(self._state.land, can_go_on)
+        if self._phase is RunPhase.JOINED:
+            self._syncer.land(can_go_on)
 
-    def _push(self, overlap: bool, can_go_on: bool) -> None:
-        loss = self._tally.take_loss()
-        try:
-            if self._phase is not RunPhase.JOINED:
-                self._version += 1
-                self._weight += self._tally.samples
-                self._tally.clear()
-            elif overlap:
-                self._thread.block(self._syncing(loss, True, self._model.read(self._tally.all_steps)))
-            else:
-                self._with_arrays(partial(self._syncing, loss, False), can_go_on)
-        finally:
-            self._cadence.restart(monotonic())
-
-    def _syncing(self, loss: float | None, overlap: bool, arrays: Arrays) -> Steps[None]:
-        """A delta that has left commits even if nobody waits for it, so its samples must not go again."""
-        unsent = self._state.inflight.seq
-        sketch = self._model.checks.take_sketch()
-        try:
-            yield from self._state.sync(
-                arrays, self._tally.weight, loss, overlap=overlap, drop_if_stale=True, sketch=sketch
-            )
-        except (RefusedError, UsageError):
-            unsent = self._state.inflight.seq
-            raise
-        finally:
-            if self._state.inflight.seq != unsent:
-                self._tally.clear()
-
-    def _with_arrays(
-        self, steps: Callable[[Arrays], Steps[object]], can_go_on: bool, afresh: bool = False
-    ) -> None:
-        """Lend the model's arrays to the client's thread, and put back whatever it did to them.
-
-        If the caller `can_go_on` without the result, a deadlock between its runs raises `Cancelled`.
-        """
-        self._sibling.note_use()
-        arrays = self._model.lend(self._tally.all_steps)
-        call = self._noting_the_version(steps(arrays))
-        if hold_up := self._sibling.hold_up(can_go_on):
-            call = self._thread.core.holding_up(self._state, hold_up, call)
-        try:
-            self._thread.block(call)
-            self._model.take_back(arrays, afresh)
-        except BaseException:
-            # The base may have moved, or the first try been cut short.
-            self._model.take_back(arrays, afresh)
-            raise
-
-    def _noting_the_version(self, steps: Steps[object]) -> Steps[None]:
-        try:
-            yield from steps
-        finally:
-            self._version = self._state.base.version
-            self._weight = self._state.base.weight
+    def _push(self, can_go_on: bool, asked_for: bool) -> None:
+        if self._phase is RunPhase.JOINED:
+            return self._syncer.push(can_go_on, asked_for)
+        self._tally.merge_alone()
+        self._pacer.left(monotonic())
 
     # Leaving
 
-    def _end(self, waits: bool, can_go_on: bool) -> None:
-        """It can be called again after a cancellation."""
-        self._push_the_rest(can_go_on)
-        if self._phase is RunPhase.JOINED:
-            peers = int(self._settings.options.get("workers", world_size())) if waits else 0
-            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on and waits, afresh=True)
-
-    def _push_the_rest(self, can_go_on: bool) -> None:
-        """A change with no step counted leaves too, and weighs what it would in `sync`."""
-        self._land(can_go_on)
-        joined = self._phase is RunPhase.JOINED
-        if self._tally.steps or (
-            joined and self._thread.block(self._state.has_changed(self._model.read(self._tally.all_steps)))
-        ):
-            self._push(overlap=False, can_go_on=can_go_on)
-
-    def _hand_over(self) -> None:
-        """For a sibling that closes: other workers may end this state before this run is closed."""
-        if not self._adapter.replicated:  # replicas sync together or not at all
-            with suppress(Error):  # this run's own next call meets it again
-                self._push_the_rest(can_go_on=False)
-                self._with_arrays(self._state.hand_over, can_go_on=False)
+    def _end(self, waits: bool) -> None:
+        peers = int(self._settings.options.get("workers", world_size())) if waits else 0
+        self._model.checks.begin_closing()
+        try:
+            self._syncer.end(peers, can_go_on=True)
+        except Cancelled:
+            self._sibling.push_the_others()
+            self._syncer.end(peers, can_go_on=False)
+        self._model.checks.end_closing()
 
     def _leave(self) -> None:
         if os.getpid() != self._process:
@@ -343,7 +284,7 @@ class Run:
             self._sibling.leave()
             self._adapter.close()
             self._thread.close().result()
-            del self._thread, self._state, self._links, self._model  # the base is as large as the model
+            del self._thread, self._state, self._links, self._model, self._syncer  # the base is as large as the model
 
     def _refuse_forked_child(self) -> None:
         if os.getpid() != self._process:

@@ -1,7 +1,8 @@
-"""The steps that a training loop has taken since its last delta left."""
+"""The steps that a training loop has taken since its last delta left, and the version that it holds."""
 
 import math
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +15,12 @@ _UNCOUNTED = 1e-20
 
 class Tally:
     def __init__(self) -> None:
+        self.version = 0  # that the model last loaded
+        self.merged = 0.0  # the samples of all workers, as of that version
         self.steps = 0
         self.samples = 0.0
         self._earlier_steps = 0
+        self._unsent: dict[int, float] = {}  # by tensor: earlier samples that left with other fragments only
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
 
     def count(self, samples: Any, loss: Any) -> None:
@@ -32,8 +36,13 @@ class Tally:
         return self._earlier_steps + self.steps
 
     @property
-    def weight(self) -> float:
-        return self.samples if self.steps else _UNCOUNTED
+    def has_unsent(self) -> bool:
+        return bool(self.steps or self._unsent)
+
+    def weight(self, tensors: Collection[int]) -> float:
+        """The samples since these tensors last left."""
+        earlier = [samples for tensor, samples in self._unsent.items() if tensor in tensors]
+        return self.samples + max(earlier, default=0.0) if self.steps or earlier else _UNCOUNTED
 
     def take_loss(self) -> float | None:
         """The mean of the finite losses since this was last called."""
@@ -44,7 +53,16 @@ class Tally:
                     finite.append(value)
         return sum(loss / len(finite) for loss in finite) if finite else None
 
-    def clear(self) -> None:
+    def merge_alone(self) -> None:
+        """What a sync comes to without a broker."""
+        self._losses.clear()
+        self.version += 1
+        self.merged += self.samples
+        self.clear()
+
+    def clear(self, staying: Collection[int] = ()) -> None:
+        """A delta has left, with all tensors but those."""
+        self._unsent = {tensor: self._unsent.get(tensor, 0.0) + self.samples for tensor in staying}
         self._earlier_steps += self.steps
         self.steps = 0
         self.samples = 0.0

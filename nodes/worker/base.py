@@ -1,7 +1,8 @@
 """The version that a worker's arrays started from, and the one sync that moves it on."""
 
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum, auto
 from functools import partial
 from typing import Self, TypeVar
@@ -53,7 +54,8 @@ class Base:
         self._local = Local(transfers.inflight.name, layout, opened.definition.aliases)
         self._replica: Replica  # unless MISSING
         self._sync: tuple[Delta, Synced] | None = None  # until it has landed, or been dropped
-        self.influence: Influence = 0.0  # of the remainder in the caller's arrays; 0 if there is none
+        self.influences: dict[int, Influence] = {}  # of the remainder in each of the caller's arrays
+        self.sent_at = 0.0  # when the last delta was encoded
         self._left: RemainderCopy | None = None  # of that remainder, if it is tracked
         self._digests: Digests = {}  # if it is not
         self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
@@ -111,9 +113,9 @@ class Base:
 
     # Moving it
 
-    def holding(self, arrays: Mapping[str, Array]) -> Self:
+    def holding(self, arrays: Mapping[str, Array], only: Collection[int] | None = None) -> Self:
         """Checks the arrays at once. They are the base's to touch until the `with` block ends."""
-        self._local.bind(arrays)
+        self._local.bind(arrays, only)
         return self
 
     def __enter__(self) -> None:
@@ -124,11 +126,11 @@ class Base:
         if self.phase is SyncPhase.AWAITED:
             self.phase = SyncPhase.TRAVELLING
 
-    def send(self, push: m.Push, overlap: bool) -> Steps[None]:
-        """Begin a sync: send the caller's arrays minus the base."""
+    def send(self, push: m.Push, overlap: bool, codec: str) -> Steps[None]:
+        """Begin a sync: send the arrays that are held, minus the base."""
         assert self.phase is SyncPhase.RESTING
         left = RemainderCopy() if self._left and not self._settings.codec.lossless else None
-        synced = Synced(self._layout, self._settings, self._local, list(self._replica.arrays), left)
+        synced = Synced(self._layout, self._settings, codec, self._local, list(self._replica.arrays), left)
         delta = Delta(push, self._replica)
         allocate = None
         if overlap and self._settings.codec.lossless and self._layout.has_narrow:
@@ -142,6 +144,7 @@ class Base:
         self.phase = SyncPhase.AWAITED
         yield from self._transfers.send(delta, synced.pieces, synced.fill, allocate)
         synced.encoded()
+        self.sent_at = self._transfers.now()
 
     @property
     def is_moving(self) -> bool:
@@ -157,8 +160,31 @@ class Base:
             self._transfers.inflight.failure or (receipt and (receipt.error or self._replica.complete))
         )
 
+    @property
+    def arrived_at(self) -> float:
+        """When the last sync's patch had come; infinity while it is on its way."""
+        return self._replica.completed_at if self._sync is None or self.can_land else math.inf
+
+    def arrival(self) -> Steps[None]:
+        """Wait until it `can_land`. This needs no arrays."""
+        if self._sync and not (yield from self._transfers.verdict(self._sync[0])).error:
+            yield from self._transfers.arrival(self._replica)
+
+    @property
+    def tensors_to_land(self) -> set[int] | None:
+        """Those that `land` will touch; None for all, or if that is not known yet."""
+        if self._sync is None or self.phase is SyncPhase.RELOADING:
+            return None
+        delta, synced = self._sync
+        if not (delta.receipt and not delta.receipt.error and self._replica.complete):
+            return None
+        return {tensor.index for tensor in synced.tensors} | self._replica.tensors_set_aside
+
     def land(self) -> Steps[Error | None]:
-        """Bring the base to rest. Returns the refusal of the sync that was in flight, if there was one."""
+        """Bring the base to rest. Returns the refusal of the sync that was in flight, if there was one.
+
+        If only `tensors_to_land` are held and the copy proves damaged, it must land once more.
+        """
         if self._sync is None:
             if self.phase is SyncPhase.RELOADING:
                 yield from self.reload()
@@ -175,31 +201,30 @@ class Base:
             landing = Landing(
                 self._settings.codec,
                 self._local,
-                synced.sent,
+                synced,
                 overwrites,
                 None if self._left else self._digests,
             )
-            yield from self._transfers.receive(self._replica, landing)
+            if not (yield from self._transfers.receive(self._replica, landing, self._local.is_whole)):
+                return None
             if not self._settings.codec.lossless:
-                yield from self._reweigh(synced.left, self._transfers.influence(receipt))
+                yield from self._reweigh(synced, self._transfers.influence(receipt))
         self._rest()
         return error_named(receipt.error, receipt.text) if receipt.error else None
 
-    def _reweigh(self, left: RemainderCopy | None, influence: Influence) -> Steps[None]:
-        if left is None or self._left is None:
-            self.influence = influence
+    def _reweigh(self, synced: Synced, influence: Influence) -> Steps[None]:
+        parameters = [tensor for tensor in synced.tensors if tensor.kind is Kind.PARAMETER]
+        if (left := synced.left) is None or self._left is None:
+            self.influences |= {tensor.index: influence for tensor in parameters}
             return
-        by = Reweighing.between(self.influence, influence)
-        if not by.changes_nothing:
-            for tensor in self._parameters():
+        for tensor in parameters:
+            by = Reweighing.between(self.influences.get(tensor.index, 0.0), influence)
+            self.influences[tensor.index] = by.influence
+            if not by.changes_nothing:
                 work = partial(left.reweigh, tensor, self._left, by, self._local)
                 self._transfers.lane.add(left, work, tensor.size)
-            yield from self._transfers.calls.drain(self._transfers.lane)
-        self._left = left
-        self.influence = by.influence
-
-    def _parameters(self) -> list[Tensor]:
-        return [tensor for tensor in self._layout.tensors if tensor.kind is Kind.PARAMETER]
+        yield from self._transfers.calls.drain(self._transfers.lane)
+        self._left.update(left)
 
     def reload(self, only_if_newer: bool = False) -> Steps[None]:
         """Overwrite the caller's arrays with the newest version."""
@@ -213,7 +238,7 @@ class Base:
         """Overwrite the caller's arrays with the base."""
         self._transfers.calls.enter("apply")
         yield from self._compute(partial(self._local.load, list(self._replica.arrays)))
-        self.influence = 0.0
+        self.influences = {}
         self._left = self._left and RemainderCopy()
 
     # At rest, and inside `holding`
@@ -233,7 +258,7 @@ class Base:
     def owed(self, tensor: Tensor, start: int, stop: int) -> Array:
         """The remainder in arrays that have not been trained since their sync, times its influence."""
         left = self._local.read(tensor, start, stop) - self._replica.arrays[tensor.index][start:stop]
-        return weighted(left, self.influence)
+        return weighted(left, self.influences.get(tensor.index, 0.0))
 
     def owed_if_untouched(self, tensor: Tensor, start: int, stop: int) -> Array | None:
         """In a chunk that the caller has changed since, the remainder cannot be told from the change."""

@@ -38,6 +38,7 @@ class Model:
     frozen: dict[str, str] | None = None
     aliases: dict[str, str] = field(default_factory=dict)
     complex: list[str] = field(default_factory=list)
+    tiled: bool = False
 
 
 class HoldUp(NamedTuple):
@@ -110,7 +111,9 @@ class WorkerCore:
         digest = yield from self._calls.compute(self._lane, partial(fingerprint, tensors, arrays), elements)
         if isinstance(digest, Error):
             raise digest
-        return arrays, m.Definition(specs, defaults, digest, model.frozen, model.aliases, model.complex)
+        return arrays, m.Definition(
+            specs, defaults, digest, model.frozen, model.aliases, model.complex, model.tiled
+        )
 
     def _open(
         self, name: str, role: m.Role, options: m.Options, definition: m.Definition | None, wait: bool = True
@@ -174,6 +177,12 @@ class WorkerCore:
                 state = yield from self._keep(name, "observer", None)
                 snapshots[name] = yield from state.pull()
         return snapshots
+
+    def round_trip(self) -> Steps[float]:
+        """To the leader, in seconds."""
+        asked = self.links.host.now()
+        yield from self.links.request(m.Look(next(self.links.ids), ""), m.Versions)
+        return self.links.host.now() - asked
 
     def status(self) -> Steps[Status]:
         reply = yield from self.links.request(m.AskStatus(next(self.links.ids)), m.StatusReply)

@@ -17,6 +17,7 @@ class Download(ABC):
         self._begun: set[int] = set()
         self.request: int | None = None  # None until it has been asked for on the present links
         self.answer: Begin | None = None
+        self.completed_at = 0.0  # when it last was
 
     @abstractmethod
     def _take(self, patch: Patch) -> None: ...

@@ -29,6 +29,7 @@ class InFlight:
         self.seq = 0
         self.failure: Error | None = None
         self.delta: Delta | None = None
+        self.plan: m.Plan | None = None
         self._downloads: list[Download] = []
         links.openings[sender] = self
 
@@ -117,6 +118,7 @@ class InFlight:
 
     def _retire(self, download: Download) -> None:
         if download.complete:
+            download.completed_at = self._links.host.now()
             self._downloads.remove(download)
 
     def lose(self, why: str) -> None:

@@ -33,6 +33,7 @@ class Opening(Protocol):
     """One opening of a state."""
 
     failure: Error | None
+    plan: m.Plan | None
     shards: Collection[int]  # those that hold a part of it
 
     def resumption(self) -> m.Resume: ...
@@ -243,6 +244,9 @@ class Links:
         elif isinstance(message, m.Receipt):
             if opening := self.openings.get(message.sender):
                 opening.settle(message)
+        elif isinstance(message, m.Plan):
+            if opening := self.openings.get(message.sender):
+                opening.plan = message
         elif isinstance(message, m.Request):
             if asked := self._asked.get(message.request):
                 asked.reply = message

@@ -1,6 +1,6 @@
 """The caller's arrays, whatever their dtype and memory order, as flat runs of master values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,22 +21,23 @@ class Local:
         self._layout = layout
         self._aliases = aliases
         self._remainders: dict[int, Array] = {}
-        self.arrays: list[Array] = []
+        self.arrays: dict[int, Array] = {}  # those that are bound
         self._views: dict[int, Array] = {}  # flat, of those that need no copy
-        self.last_plan: tuple[dict[int, Form], Pieces] = {}, {}  # most syncs send the same pieces
+        self.last_plan: tuple[dict[int, Form], str, Pieces] = {}, "", {}  # most syncs send the same pieces
         self._places: dict[object, int] = {}  # the first tensor in each piece of memory
         self.tied: dict[int, int] = {}  # second names of an array, which must move only once, to its first
 
-    def bind(self, arrays: Mapping[str, Any]) -> None:
+    def bind(self, arrays: Mapping[str, Any], only: Collection[int] | None = None) -> None:
         if not isinstance(arrays, Mapping):
             raise UsageError(f"sync takes a dict such as {{'w': w}}, not a {type(arrays).__name__}.")
         for name in arrays.keys() - self._layout.by_name.keys() - self._aliases.keys():
             tensor_named(self._state, self._layout, name)
-        bound = []
+        tensors = self._layout.tensors
+        bound = {}
         first = dict[object, int]()
         tied = {}
-        alone = len(self._layout.tensors) == 1
-        for tensor in self._layout.tensors:
+        alone = len(tensors) == 1
+        for tensor in tensors if only is None else (tensors[index] for index in sorted(only)):
             if (array := arrays.get(tensor.name)) is None:
                 raise mismatch(self._state, tensor.name, tensor.spec, None)
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
@@ -50,20 +51,24 @@ class Local:
             place = alone or (array.ctypes.data, array.shape, array.strides, array.dtype)
             if (owner := first.setdefault(place, tensor.index)) != tensor.index:
                 tied[tensor.index] = owner
-            bound.append(np.asarray(array))
-        if first != self._places:  # most syncs bring the same memory
-            refuse_shared_memory({self._layout.tensors[index].name: bound[index] for index in first.values()})
+            bound[tensor.index] = np.asarray(array)
+        if not first.items() <= self._places.items():  # most syncs bring the same memory
+            refuse_shared_memory({tensors[index].name: bound[index] for index in first.values()})
             self._places = first
         self.arrays = bound
         self.tied = tied
         self._views = {
-            tensor.index: array.reshape(-1)
-            for tensor, array in zip(self._layout.tensors, bound, strict=True)
-            if ranges.is_plain(array, tensor.master)
+            index: array.reshape(-1)
+            for index, array in bound.items()
+            if ranges.is_plain(array, tensors[index].master)
         }
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.arrays) == len(self._layout.tensors)
+
     def release(self) -> None:
-        self.arrays = []
+        self.arrays = {}
         self._views = {}
 
     def rebase(self, base: list[Array]) -> None:
@@ -78,8 +83,8 @@ class Local:
     def load(self, base: list[Array]) -> None:
         self.rebase(base)
         with np.errstate(over="ignore"):
-            for array, values in zip(self.arrays, base, strict=True):
-                ranges.write(array, 0, values)
+            for index, values in enumerate(base):
+                ranges.write(self.arrays[index], 0, values)
 
     def read(self, tensor: Tensor, start: int, stop: int) -> Array:
         if tensor.index in self._views:

@@ -11,8 +11,8 @@ from ...protocol.messages import Form, Piece
 Pieces = dict[int, list[Piece]]  # by shard
 
 
-def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec) -> Pieces:
-    """Every chunk of the tensors in `forms`."""
+def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec, named: str = "") -> Pieces:
+    """Every chunk of the tensors in `forms`. `named` is the codec's name, if it is not the state's."""
     return {
         shard: [
             Piece(
@@ -21,6 +21,7 @@ def chunk_pieces(layout: Layout, forms: Mapping[int, Form], codec: Codec) -> Pie
                 stop,
                 forms[index],
                 encoded_size(layout.tensors[index], forms[index], stop - start, codec),
+                codec=named,
             )
             for index, span in spans.items()
             if index in forms

@@ -101,6 +101,9 @@ class RemainderCopy:
         data = self._chunks[tensor.index, start] = np.empty(codec.size(len(values), tensor.master), np.uint8)
         codec.encode(values, data)
 
+    def update(self, newer: "RemainderCopy") -> None:
+        self._chunks |= newer._chunks
+
     def _add_to(self, out: Array, tensor: Tensor, start: int, factor: float) -> None:
         if (data := self._chunks.get((tensor.index, start))) is not None:
             self._codec(tensor).add(data, out, factor)

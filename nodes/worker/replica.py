@@ -68,6 +68,10 @@ class Replica(Download):
         self._stash = self._stash or []
         self._allocate = allocate
 
+    @property
+    def tensors_set_aside(self) -> set[int]:
+        return {piece.tensor for _, patch in self._stash or [] for piece in patch.pieces}
+
     def resume(self, mirror: Mirror | None) -> None:
         stash = self._stash or []
         self._mirror = mirror

@@ -1,13 +1,14 @@
 """The calls on one opened state. They are pure: the client's thread and the simulator both drive them."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
+from ...protocol.fragments import Fragments
 from ...protocol.layout import Array
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
@@ -39,11 +40,12 @@ class OpenState:
         self.name = name
         self.settings = resolve(opened.definition.options)
         self.layout = opened.definition.layout(len(links.welcome.shards))
+        self.fragments = Fragments(self.layout)
         self.inflight = InFlight(links, name, sender, role, opened, self.layout.spans)
         self._links = links
         self._transfers = Transfers(links, self.inflight, self.layout, self.settings)
         self.base = Base(self._transfers, self.layout, self.settings, opened)
-        self._definition = opened.definition
+        self.definition = opened.definition
         self._writers = Turns()
         self._readers = Turns()
         self._remainders = PushRemainders()
@@ -105,8 +107,16 @@ class OpenState:
         overlap: bool = False,
         drop_if_stale: bool = False,
         sketch: Iterable[float] = (),
+        fragment: m.Fragment | None = None,
+        codec: str = "",
+        samples: float | None = None,
+        pace: m.Pace | None = None,
     ) -> Steps[int]:
-        """With `overlap`, returns once the delta is encoded; `land` does the rest."""
+        """With `overlap`, returns once the delta is encoded; `land` does the rest.
+
+        A `fragment` needs `overlap`, a base at rest, and only its own arrays.
+        """
+        assert not fragment or (overlap and self.base.phase is SyncPhase.RESTING)
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             try:
@@ -114,7 +124,7 @@ class OpenState:
                 if self.base.phase is SyncPhase.MISSING:
                     with self.base.holding(arrays):  # so that wrong arrays cost no download
                         yield from self.base.require()
-                holding = self.base.holding(arrays)
+                holding = self.base.holding(arrays, self.fragments.tensors(fragment) if fragment else None)
             except UsageError:
                 self._skip()
                 raise
@@ -126,19 +136,22 @@ class OpenState:
                 push = self.inflight.next_push(weight)
                 push.loss = loss
                 push.sketch = list(sketch)
+                push.fragment = fragment
+                push.samples = None if samples == weight else samples
+                push.pace = pace
                 push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
                 self._last_synced = None
-                yield from self.base.send(push, overlap)
+                yield from self.base.send(push, overlap, codec)
                 if not overlap and (refusal := (yield from self.base.land())):
                     raise refusal
             if not (overlap or self.settings.codec.lossless):
                 self._last_synced = dict(arrays)
             return self.base.version
 
-    def land(self, arrays: Mapping[str, Array]) -> Steps[None]:
+    def land(self, arrays: Mapping[str, Array], only: Collection[int] | None = None) -> Steps[None]:
         with self._writers.queued() as my_turn:
             yield from self._transfers.until(my_turn)
-            with self.base.holding(arrays):
+            with self.base.holding(arrays, only):
                 if refusal := (yield from self.base.land()):
                     raise refusal
 
@@ -179,9 +192,9 @@ class OpenState:
         yield from self._links.calls.drain(self._transfers.lane)  # the last push may still be in it
         sources: list[ReadRemainder] = [self._remainders.owed]
         influences = list(self._remainders.influences.values())
-        if in_arrays and self.base.influence != 0:
+        if in_arrays and (held := [each for each in self.base.influences.values() if each != 0]):
             sources.append(in_arrays)
-            influences.append(self.base.influence)
+            influences += held
         if not influences:
             return None
         handover = Handover(self.layout, sources)
@@ -257,7 +270,7 @@ class OpenState:
                 yield from self.base.take(replica.fork())
             masters = list(replica.share())
             build = partial(
-                snapshot_of, self.layout, self._definition, masters, replica.version, replica.weight
+                snapshot_of, self.layout, self.definition, masters, replica.version, replica.weight
             )
             casts = sum(tensor.size for tensor in self.layout.tensors if tensor.narrow)
             return (yield from self._links.calls.compute(self._transfers.lane, build, casts))
@@ -276,7 +289,7 @@ class OpenState:
             self.inflight.abandon(fetched)
         assert fetched.answer
         return Snapshot(
-            with_complex(fetched.arrays(), self._definition), fetched.version, fetched.answer.weight
+            with_complex(fetched.arrays(), self.definition), fetched.version, fetched.answer.weight
         )
 
     def next_after(self, version: int) -> Steps[Snapshot | None]:

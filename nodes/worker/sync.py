@@ -3,8 +3,8 @@
 import numpy as np
 
 from ...protocol import rows
-from ...protocol.codecs import Codec
-from ...protocol.frames import digest
+from ...protocol.codecs import Codec, make_codec
+from ...protocol.frames import codec_of, digest
 from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
@@ -18,21 +18,28 @@ Digests = dict[tuple[int, int], bytes]  # likewise, of the caller's values as a 
 
 
 class Synced:
-    """What one sync sends. `left`, if given, gets a copy of what the codec holds back."""
+    """What one sync sends of the arrays that are bound. `left` gets a copy of what the codec holds back."""
 
     def __init__(
-        self, layout: Layout, settings: Settings, local: Local, base: list[Array], left: RemainderCopy | None
+        self,
+        layout: Layout,
+        settings: Settings,
+        codec: str,
+        local: Local,
+        base: list[Array],
+        left: RemainderCopy | None,
     ) -> None:
         self.left = left
         self._tensors = layout.tensors
-        self._codec = settings.codec
+        self.codec = make_codec(codec) if codec else settings.codec
+        self.tensors = [layout.tensors[index] for index in local.arrays]
         self._local = local
         self._base = base
         self.sent: Sent = {}
-        forms = {t.index: form for t in layout.tensors if (form := self._form(t, settings)) is not None}
-        if local.last_plan[0] != forms:
-            local.last_plan = forms, chunk_pieces(layout, forms, settings.codec)
-        self.pieces = local.last_plan[1]
+        forms = {t.index: form for t in self.tensors if (form := self._form(t, settings)) is not None}
+        if local.last_plan[:2] != (forms, codec):
+            local.last_plan = forms, codec, chunk_pieces(layout, forms, self.codec, codec)
+        self.pieces = local.last_plan[2]
 
     def _form(self, tensor: Tensor, settings: Settings) -> Form | None:
         """A constant, such as an attention mask or a table of indices, need not travel or be finite."""
@@ -50,9 +57,9 @@ class Synced:
         values = self._local.read(tensor, piece.start, piece.stop)
         base = self._base[piece.tensor][piece.start : piece.stop]
         if tensor.kind is Kind.PARAMETER:
-            self._codec.encode(values, data, base)
+            self.codec.encode(values, data, base)
             if self.left:
-                self.left.note(tensor, piece.start, values, base, self._codec, data)
+                self.left.note(tensor, piece.start, values, base, self.codec, data)
         else:
             data[:] = (values - base if piece.form is Form.DELTA else values).view(np.uint8)
         if piece.stop == tensor.chunk_stop(piece.start):
@@ -78,13 +85,14 @@ class Landing:
     """The mirror of one sync. What was sent of a chunk comes off the caller's array with its first patch."""
 
     def __init__(
-        self, codec: Codec, local: Local, sent: Sent, overwrites: bool, digests: Digests | None
+        self, codec: Codec, local: Local, synced: Synced, overwrites: bool, digests: Digests | None
     ) -> None:
         self._digests = digests
         self.overwrites = overwrites
         self._codec = codec
         self._local = local
-        self._sent = sent
+        self._sent = synced.sent
+        self._sent_codec = synced.codec
 
     def follow(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> bool:
         if tensor.index in self._local.tied:
@@ -103,9 +111,11 @@ class Landing:
             return False
         sent = self._sent.pop((piece.tensor, piece.start), None)
         local = self._local.read(tensor, piece.start, piece.stop)
-        fused = piece.form is Form.DELTA and sent is not None
+        fused = (
+            piece.form is Form.DELTA and sent is not None and codec_of(piece, self._codec) == self._sent_codec
+        )
         if sent and fused:
-            self._codec.follow(data, sent[1], held, local)
+            self._sent_codec.follow(data, sent[1], held, local)
         elif tensor.kind is Kind.PARAMETER:
             local += self._step(piece, data, held, sent[1] if sent else None)
         else:
@@ -125,11 +135,11 @@ class Landing:
     def _step(self, piece: Piece, data: Array, held: Array, sent: Array | None) -> Array:
         step = scratch("step", len(held), held.dtype)
         if piece.form is Form.DELTA:
-            self._codec.patch_codec.decode(data, step)
+            codec_of(piece, self._codec).patch_codec.decode(data, step)
         else:
             np.subtract(data.view(held.dtype), held, out=step)
         if sent is not None:
-            self._codec.add(sent, step, -1.0)
+            self._sent_codec.add(sent, step, -1.0)
         return step
 
 

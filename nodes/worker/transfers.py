@@ -28,6 +28,7 @@ class Transfers:
         self.lane = Lane(links.host)
         self.inflight = inflight
         self.calls = links.calls
+        self.now = links.host.now
         self.allocate_pages = links.host.allocate_pages
         self._links = links
         self._layout = layout
@@ -100,8 +101,11 @@ class Transfers:
         finally:
             self.inflight.abandon(replica)
 
-    def receive(self, replica: Replica, mirror: Mirror | None) -> Steps[None]:
-        """Apply the answer to a fetch that has been asked for."""
+    def receive(self, replica: Replica, mirror: Mirror | None, whole: bool = True) -> Steps[bool]:
+        """Apply the answer to a fetch that has been asked for.
+
+        False if all must be fetched again, and the mirror is not `whole`. That answer is then set aside.
+        """
         replica.resume(mirror)
         try:
             while True:
@@ -117,6 +121,9 @@ class Transfers:
                 replica.damaged = False
                 replica.forget()
                 self.inflight.fetch(replica)
+                if not whole:
+                    replica.pause()
+                    return False
         except Exception:
             replica.pause()
             yield from self.calls.drain(self.lane)
@@ -124,6 +131,7 @@ class Transfers:
         assert replica.answer
         replica.weight = replica.answer.weight
         replica.resume(None)
+        return True
 
     def arrival(self, download: Download) -> Steps[None]:
         yield from self.until(lambda: download.answer)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ....protocol.messages import Fragment
 from ....runtime.options import Settings
 
 RETRY_SECONDS = 1.0  # how long a round still waits for a worker whose delta was refused
@@ -21,9 +22,12 @@ class Member:
 
 
 @dataclass
-class _Held:
+class Held:
     weight: float
     since: float
+    fragment: Fragment | None = None
+    patience: float = math.inf  # how long its round waits for the last workers, once half have pushed
+    lag: int | None = None  # versions since its base, if that makes it count for less
 
 
 class Schedule:
@@ -32,7 +36,8 @@ class Schedule:
     def __init__(self, settings: Settings) -> None:
         self._grace = settings.grace
         self.members: dict[int, Member] = {}
-        self.held: dict[int, _Held] = {}  # complete deltas that are not yet a version, oldest first
+        self.held: dict[int, Held] = {}  # complete deltas that are not yet a version, oldest first
+        self.cycle = 1  # how many versions it takes to sync every tensor
 
     def join(self, sender: int, name: str) -> None:
         if sender not in self.members:
@@ -41,12 +46,14 @@ class Schedule:
     def leave(self, sender: int) -> None:
         self.members.pop(sender, None)
 
-    def offer(self, sender: int, weight: float, now: float) -> None:
-        self.held[sender] = _Held(weight, now)
+    def offer(self, sender: int, held: Held) -> None:
+        self.held[sender] = held
+        if held.fragment or held.patience < math.inf:
+            self.cycle = held.fragment.count if held.fragment else 1
         if member := self.members.get(sender):
             if member.idle:
                 member.clock = max(member.clock, self._slowest_clock())
-            member.weight = weight
+            member.weight = held.weight
             member.idle = False
 
     def withdraw(self, sender: int) -> None:
@@ -54,6 +61,9 @@ class Schedule:
 
     def excuse(self, sender: int, now: float) -> None:
         """The sender's delta was refused."""
+
+    def leave_behind(self, senders: set[int]) -> None:
+        """Wait for all members but these."""
 
     def restart_grace(self, now: float) -> None:
         for held in self.held.values():
@@ -97,12 +107,21 @@ def listed(names: list[str]) -> str:
 
 
 class Rounds(Schedule):
-    """A version closes when every live worker has pushed, or the grace has passed."""
+    """A version closes when every live worker has pushed, or the grace has passed.
+
+    A version takes one fragment, and a delta of another is held until that one's turn. So a worker that is
+    out of step holds up nobody, and is in step again after its turn.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._missing: set[int] = set()
         self._excused: dict[int, float] = {}  # for this round; a subset of the missing
+        self._behind: set[int] = set()
+        self._turns: dict[int, int] = {}  # the fragment that comes next, for each number of them
+        self._expected = 0  # deltas that are held, of workers that are not behind
+        self._patience = 0.0  # the longest among all that are held
+        self._hurry_ends = math.inf
 
     def join(self, sender: int, name: str) -> None:
         if sender not in self.members and sender not in self.held:
@@ -113,9 +132,35 @@ class Rounds(Schedule):
         super().leave(sender)
         self._stop_awaiting(sender)
 
-    def offer(self, sender: int, weight: float, now: float) -> None:
-        super().offer(sender, weight, now)
+    def offer(self, sender: int, held: Held) -> None:
+        super().offer(sender, held)
         self._stop_awaiting(sender)
+        self._count(sender, held)
+
+    def _count(self, sender: int, held: Held) -> None:
+        self._expected += sender not in self._behind
+        self._patience = max(self._patience, held.patience)
+        if self._patience == math.inf:
+            self._hurry_ends = math.inf
+        elif self._hurry_ends == math.inf and self._expected >= len(self._missing):
+            self._hurry_ends = held.since + self._patience
+
+    def leave_behind(self, senders: set[int]) -> None:
+        self._behind = senders
+        if self._missing - senders:
+            self._missing -= senders
+            self._excused = {sender: end for sender, end in self._excused.items() if sender not in senders}
+
+    def restart_grace(self, now: float) -> None:
+        super().restart_grace(now)
+        self._expected = 0
+        self._patience = 0.0
+        self._hurry_ends = math.inf
+        for sender, held in self.held.items():
+            self._count(sender, held)
+
+    def _grace_ends(self) -> float:
+        return min(super()._grace_ends(), self._hurry_ends) if self.held else math.inf
 
     def withdraw(self, sender: int) -> None:
         super().withdraw(sender)
@@ -143,17 +188,37 @@ class Rounds(Schedule):
         return self._grace_ends()
 
     def due(self, now: float) -> list[Shares]:
-        if now < self.deadline():
-            return []
-        if now >= self._grace_ends():
-            self._give_up_on_awaited()
-        # fsum is exact, so the shares do not depend on the order of arrival.
-        total = math.fsum(held.weight for held in self.held.values())
-        shares = {sender: held.weight / total if total else 0.0 for sender, held in self.held.items()}
-        self.held.clear()
-        self._excused.clear()
-        self._missing = {sender for sender, member in self.members.items() if not member.idle}
-        return [shares]
+        versions = []
+        while now >= self.deadline():
+            if now >= self._grace_ends():
+                self._give_up_on_awaited()
+            versions.append(self._shares(self._take_turn()))
+            self._excused.clear()
+            live = {sender for sender, member in self.members.items() if not member.idle}
+            self._missing = (live - self._behind or live) - self.held.keys()
+            self.restart_grace(now)
+        return versions
+
+    def _take_turn(self) -> dict[int, Held]:
+        """Workers that cut the state differently cannot be in step, so each way of cutting has its turn."""
+        waiting = {held.fragment for held in self.held.values() if held.fragment}
+        soonest_last = sorted(waiting, key=lambda f: -((f.index - self._turns.get(f.count, 0)) % f.count))
+        chosen = {fragment.count: fragment for fragment in soonest_last}
+        self._turns |= {count: fragment.index + 1 for count, fragment in chosen.items()}
+        taken = {}
+        for sender, held in list(self.held.items()):
+            if held.fragment is None or held.fragment == chosen[held.fragment.count]:
+                taken[sender] = self.held.pop(sender)
+            elif held.lag is not None:
+                held.lag += 1
+        return taken
+
+    def _shares(self, deltas: dict[int, Held]) -> Shares:
+        """A late delta loses worth with each interval, and is never more of a version than its worth."""
+        worth = {sender: 1 / (1 + ((held.lag or 0) / self.cycle) ** 2) for sender, held in deltas.items()}
+        weights = {sender: held.weight * worth[sender] for sender, held in deltas.items()}
+        total = math.fsum(weights.values())  # exact, so the shares do not depend on the order of arrival
+        return {sender: min(worth[sender], weights[sender] / total) if total else 0.0 for sender in deltas}
 
 
 class Asynchronous(Schedule):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ....protocol.errors import ProtocolError, RefusedError, UnreachableError
+from ....protocol.fragments import Fragments
 from ....protocol.layout import MAX_MAGNITUDE
 from ....protocol.messages import (
     EXPIRED,
@@ -17,6 +18,7 @@ from ....protocol.messages import (
     Drop,
     Finish,
     Inspected,
+    Notice,
     Order,
     Push,
     Receipt,
@@ -29,8 +31,9 @@ from ....runtime.host import Host
 from ....runtime.options import resolve
 from .ending import ExactEnding
 from .log import Log
+from .planner import Planner
 from .roster import START_SECONDS, Roster, Sender
-from .rounds import Shares, listed, schedule_for
+from .rounds import Held, Shares, listed, schedule_for
 from .same_deltas import compare_sketches
 
 ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender has gone
@@ -47,6 +50,7 @@ class _Offer:
     seq: int
     touched: float
     push: Push | None = None
+    whole_since: float = math.inf
     staged: dict[int, Staged] = field(default_factory=dict)  # by shard
 
 
@@ -68,6 +72,8 @@ class LedState:
         self._changed = partial(changed, key)
         self.roster = Roster(key, log, host, liveness, self.settings, self.schedule, self._changed)
         self.ending = ExactEnding(key, log, host, self.layout.spans, self._commit_last)
+        self._fragments = Fragments(self.layout)
+        self.planner = Planner(self._fragments, self.settings, self.record.definition.tiled, self._merging)
         self.losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES)
         self._log = log
         self._host = host
@@ -75,6 +81,14 @@ class LedState:
         self._alarm = math.inf
         self._gated = True  # by workers that have yet to start
         self._explained = host.now()
+
+    def _merging(self) -> list[float]:
+        """Each shard's seconds of merging so far."""
+        timers = [
+            self._host.stopwatch.seconds,
+            *(each.report.timers for each in self._log.followers.values()),
+        ]
+        return [seconds.get("merge", 0.0) for seconds in timers]
 
     # Membership
 
@@ -84,10 +98,12 @@ class LedState:
 
     def detach(self, sender: Sender, *, clean: bool, returning: bool = False) -> None:
         self.roster.detach(sender, clean=clean, returning=returning)
+        self.planner.forget(sender.id)
         self.advance()
 
     def finish(self, sender: Sender, finish: Finish) -> None:
         self.roster.finish(sender, finish)
+        self.planner.forget(sender.id)
         self.advance()
 
     @property
@@ -102,6 +118,8 @@ class LedState:
             raise ProtocolError("A push came from an observer, or named a shard that has no share.")
         if push.replace and set(push.owners) != set(self.layout.spans):
             raise ProtocolError("New values must go to every shard.")
+        if (part := push.fragment) and not part.index < part.count <= self._fragments.most:
+            raise ProtocolError("A push named a fragment that the state does not have.")
         if record.settled(push.sender, push.seq):
             self._answer(push, record.receipts[push.sender])
             if serves := self._serves(push) if not record.receipts[push.sender].error else []:
@@ -111,6 +129,8 @@ class LedState:
             return
         is_stale = offer.push is None and self._is_stale(push)
         offer.push = push
+        if notice := self.planner.hear(push):
+            self.roster.tell(push.sender, Notice(notice))
         if push.sketch:
             compare_sketches(self.roster, sender, push.sketch)
         if push.sender in self.schedule.held:
@@ -131,6 +151,7 @@ class LedState:
             return False
         lag = self.record.version - push.computed_at
         allowed = STALE_ROUNDS * (max(1, len(self.record.members)) if self.settings.mode == "async" else 1)
+        allowed *= self.schedule.cycle
         if member := self.schedule.members.get(push.sender):
             allowed = max(allowed, _STALE_PACE * member.lag)
             member.lag = lag
@@ -176,7 +197,12 @@ class LedState:
             self._commit([{sender: 1.0}], max(first, self.record.version + 1))
         else:
             self._warn_if_passed_over(sender)
-            self.schedule.offer(sender, push.weight, self._host.now())
+            offer.whole_since = now = self._host.now()
+            held = Held(push.weight, now, push.fragment)
+            if self.planner.sets_the_pace(push):
+                held.patience = self.planner.patience(push)
+                held.lag = max(0, self.record.version - push.computed_at)
+            self.schedule.offer(sender, held)
             self.advance()
 
     def _warn_if_passed_over(self, sender: int) -> None:
@@ -215,9 +241,11 @@ class LedState:
     def _commit(self, versions: list[Shares], version: int) -> None:
         serves: list[Serve] = []
         for shares in versions:
-            pushes = [push for sender in shares if (push := self._offers.pop(sender).push)]
+            offers = [self._offers.pop(sender) for sender in shares]
+            pushes = [offer.push for offer in offers if offer.push]
+            self._plan(offers)
             deltas = [Counted(push.sender, push.seq, shares[push.sender], push.owners) for push in pushes]
-            weight = self.record.weight + math.fsum(push.weight for push in pushes)
+            weight = self.record.weight + math.fsum(map(_samples, pushes))
             serves += [serve for push in pushes for serve in self._serves(push)]
             replace = any(push.replace for push in pushes)
             holds_back = bool(pushes) and not (replace or self.settings.codec.lossless)
@@ -230,6 +258,15 @@ class LedState:
         self.roster.active = self._host.now()
         self._changed()
 
+    def _plan(self, offers: list[_Offer]) -> None:
+        """Before their commit, so that a new plan reaches all of a round's workers ahead of its patch."""
+        now = self._host.now()
+        paced = [(offer.push, now - offer.whole_since) for offer in offers if offer.push and offer.push.pace]
+        if paced:
+            for plan in self.planner.after_round(paced, self.record.version):
+                self.roster.tell(plan.sender, plan)
+            self.schedule.leave_behind(self.planner.behind)
+
     def _commit_last(self) -> None:
         self._commit([{}], self.record.version + 1)
 
@@ -239,7 +276,7 @@ class LedState:
         for push in pushes:
             if not push.replace and (sender := self.roster.senders.get(push.sender)):
                 sender.pushes += 1
-                sender.samples += push.weight
+                sender.samples += _samples(push)
                 sender.recent.append((self._host.now(), sender.samples))
             if push.loss is not None and math.isfinite(push.loss * push.weight):
                 losses = losses + push.loss * push.weight
@@ -318,3 +355,7 @@ class LedState:
         if absent := self._log.absent_shards():
             return f"waiting for {listed(absent)} to come back"
         return self.schedule.blocker(self._host.now())
+
+
+def _samples(push: Push) -> float:
+    return push.weight if push.samples is None else push.samples

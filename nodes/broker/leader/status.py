@@ -3,7 +3,7 @@
 from itertools import count
 
 from ....protocol.messages import NO_VERSION, Report
-from ....protocol.status import ShardStatus, StateStatus, Status, WorkerStatus
+from ....protocol.status import PlanStatus, ShardStatus, StateStatus, Status, WorkerStatus
 from ....runtime.net.addresses import beside
 from ....runtime.options import describe
 from .requests import Leader
@@ -38,6 +38,7 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
     senders = [sender for sender in state.roster.senders.values() if sender.role == "worker"]
     _number_namesakes(senders)
     workers = [_worker(sender, leader.clients[sender.peer.hello.client].report, now) for sender in senders]
+    chosen = state.planner.forecast
     return StateStatus(
         name=state.record.name,
         version=state.record.version,
@@ -46,12 +47,21 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         losses=list(state.losses),
         mode=state.settings.mode,
         rule=describe(state.settings.rule),
-        codec=describe(state.settings.codec),
+        codec=(chosen and chosen.way.codec) or describe(state.settings.codec),
         bytes=state.layout.nbytes,
         waiting_for=state.schedule.awaited_names(),
         blocker=state.blocker() if state.record.members else None,
         workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
+        auto=_plan(state, senders),
     )
+
+
+def _plan(state: LedState, senders: list[Sender]) -> PlanStatus | None:
+    if (chosen := state.planner.forecast) is None:
+        return None
+    behind = sorted(sender.peer.hello.name for sender in senders if sender.id in state.planner.behind)
+    way = chosen.way
+    return PlanStatus(chosen.interval, chosen.steps, way.fragments, way.overlap, chosen.limit.value, behind)
 
 
 def _number_namesakes(senders: list[Sender]) -> None:
@@ -78,6 +88,8 @@ def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
     last, after = sender.recent[-1]
     # The rate falls off once a worker is quiet for longer than it took over its recent pushes.
     seconds = max(last - first, now - last)
+    timed = sum(report.timers.values()) or 1.0
+    training = sender.state.planner.training_share(sender.id)
     return WorkerStatus(
         name=hello.name,
         rank=hello.rank,
@@ -86,10 +98,11 @@ def _worker(sender: Sender, report: Report, now: float) -> WorkerStatus:
         pushes=sender.pushes,
         samples=sender.samples,
         samples_per_second=(after - before) / seconds if seconds else 0.0,
-        waiting_share=report.timers.get("wait", 0.0) / (sum(report.timers.values()) or 1.0),
+        waiting_share=report.timers.get("wait", 0.0) / timed,
         bytes_sent=report.bytes_sent,
         bytes_received=report.bytes_received,
         last_heard=now - sender.peer.heard,
         timers=report.timers,
         namesake=sender.namesake or 0,
+        training_share=report.timers.get("compute", 0.0) / timed if training is None else training,
     )

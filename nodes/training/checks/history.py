@@ -34,7 +34,15 @@ class WeightReader:
         self.pick()  # so that a step finds the places on the device already
 
     def read(self, arrays: Arrays) -> Sample:
-        parts = [arrays[name].flat[places] for name, places in self._places.items()]
+        """What a fragment's arrays lack comes from the model."""
+        operations = self._adapter.operations
+        tensors = {} if self._places.keys() <= arrays.keys() else self._adapter.tensors()
+        parts = [
+            arrays[name].flat[places]
+            if name in arrays
+            else operations.fetch(operations.pick(operations.floats(tensors[name]), self._count))
+            for name, places in self._places.items()
+        ]
         return np.concatenate(parts, dtype=np.float64, casting="unsafe") if parts else np.empty(0)
 
     def at_a_bound(self, values: Sample) -> NDArray[np.bool_]:

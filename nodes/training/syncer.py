@@ -1,0 +1,160 @@
+"""The syncs of a run that has joined: lending the model's arrays to the client's thread, and timing that."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from ...protocol.errors import Error, RefusedError, UsageError
+from ..adapters.base import Adapter, Arrays
+from ..worker.calls import Steps
+from ..worker.state import OpenState
+from ..worker.thread import ClientThread
+from .model import JoinedModel
+from .pacer import Pacer, Turn
+from .siblings import Sibling
+from .tally import Tally
+
+
+class Syncer:
+    """Between calls, the model is the base plus what the broker has not got, and the tally counts just that.
+
+    An interrupt may land on any line of the caller's thread, so whatever must happen together with a delta's
+    leaving happens on the client's thread, in `_syncing`. If a caller `can_go_on` without the result of a
+    wait, a deadlock between its runs raises `Cancelled`.
+    """
+
+    def __init__(
+        self,
+        thread: ClientThread,
+        state: OpenState,
+        adapter: Adapter,
+        model: JoinedModel,
+        tally: Tally,
+        pacer: Pacer,
+    ) -> None:
+        self._thread = thread
+        self._state = state
+        self._adapter = adapter
+        self._model = model
+        self._tally = tally
+        self._pacer = pacer
+        self.sibling = Sibling(state, self._hand_over)
+
+    def land(self, can_go_on: bool) -> None:
+        """Apply the sync that is in flight, waiting for it if need be."""
+        base = self._state.base
+        while base.is_moving:
+            began = monotonic()
+            try:
+                if not base.can_land:
+                    self._wait_for(base.arrival(), can_go_on)
+                only = base.tensors_to_land
+                self._with_arrays(partial(self._state.land, only=only), can_go_on, only=only)
+            finally:
+                self._note_time(began)
+
+    def push(self, can_go_on: bool, asked_for: bool) -> None:
+        """A sync that the script `asked_for` takes the whole model, and is waited for."""
+        began = monotonic()
+        if self._adapter.replicated:
+            self._pacer.pin()
+        self._pacer.follow(self._state.inflight.plan, self._tally.version)
+        turn = self._pacer.turn(asked_for)
+        only = self._state.fragments.tensors(turn.fragment) if turn.fragment else None
+        syncing = partial(self._syncing, self._tally.take_loss(), turn, only)
+        try:
+            if turn.overlap or turn.fragment:
+                self._thread.block(syncing(self._model.read(self._tally.all_steps, self._names(only))))
+            else:
+                self._with_arrays(syncing, can_go_on)
+        finally:
+            self._note_time(began)
+            self._pacer.left(monotonic())
+        if not turn.overlap:
+            self.land(can_go_on)
+
+    def end(self, peers: int, can_go_on: bool) -> None:
+        """It can be called again after a cancellation."""
+        self._push_the_rest(can_go_on)
+        self._with_arrays(partial(self._state.finish, peers=peers), can_go_on and peers > 0, afresh=True)
+
+    def _push_the_rest(self, can_go_on: bool) -> None:
+        """A change with no step counted leaves too, and weighs what it would in `sync`."""
+        self.land(can_go_on)
+        if self._tally.has_unsent or self._thread.block(
+            self._state.has_changed(self._model.read(self._tally.all_steps))
+        ):
+            self.push(can_go_on, asked_for=True)
+
+    def _hand_over(self) -> None:
+        """For a sibling that closes: other workers may end this state before this run is closed."""
+        if not self._adapter.replicated:  # replicas sync together or not at all
+            with suppress(Error):  # this run's own next call meets it again
+                self._push_the_rest(can_go_on=False)
+                self._with_arrays(self._state.hand_over, can_go_on=False)
+
+    def _syncing(self, loss: float | None, turn: Turn, only: Collection[int] | None, arrays: Arrays) -> Steps[None]:
+        """A delta that has left commits even if nobody waits for it, so its samples must not go again."""
+        state = self._state
+        tally = self._tally
+        unsent = state.inflight.seq
+        everything = range(len(state.layout.tensors))
+        transit = max(0.0, state.base.arrived_at - state.base.sent_at)
+        try:
+            yield from state.sync(
+                arrays,
+                tally.weight(only or everything),
+                loss,
+                overlap=turn.overlap or bool(turn.fragment),
+                drop_if_stale=True,
+                sketch=self._model.checks.take_sketch(),
+                fragment=turn.fragment,
+                codec=turn.codec,
+                samples=tally.samples if tally.has_unsent else None,
+                pace=self._pacer.pace(turn, tally.samples, unsent, transit, monotonic()),
+            )
+        except (RefusedError, UsageError):
+            unsent = state.inflight.seq
+            raise
+        finally:
+            if state.inflight.seq != unsent:
+                tally.clear([tensor for tensor in everything if tensor not in only] if only else [])
+
+    def _note_time(self, began: float) -> None:
+        now = monotonic()
+        base = self._state.base
+        self._pacer.spent(now - began, max(0.0, min(now, base.arrived_at) - max(began, base.sent_at)))
+
+    def _names(self, tensors: Collection[int] | None) -> list[str] | None:
+        return None if tensors is None else [self._state.layout.tensors[index].name for index in tensors]
+
+    def _with_arrays(
+        self,
+        steps: Callable[[Arrays], Steps[object]],
+        can_go_on: bool,
+        afresh: bool = False,
+        only: Collection[int] | None = None,
+    ) -> None:
+        """Lend the model's arrays to the client's thread, and put back whatever it did to them."""
+        arrays = self._model.lend(self._tally.all_steps, self._names(only))
+        try:
+            self._wait_for(self._noting_the_version(steps(arrays)), can_go_on)
+            self._model.take_back(arrays, afresh)
+        except BaseException:
+            # The base may have moved, or the first try been cut short.
+            self._model.take_back(arrays, afresh)
+            raise
+
+    def _wait_for(self, call: Steps[None], can_go_on: bool) -> None:
+        self.sibling.note_use()
+        if hold_up := self.sibling.hold_up(can_go_on):
+            call = self._thread.core.holding_up(self._state, hold_up, call)
+        self._thread.block(call)
+
+    def _noting_the_version(self, steps: Steps[object]) -> Steps[None]:
+        try:
+            yield from steps
+        finally:
+            self._tally.version = self._state.base.version
+            self._tally.merged = self._state.base.weight
