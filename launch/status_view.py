@@ -112,7 +112,10 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
 
 def _plan(plan: PlanStatus, workers: list[WorkerStatus]) -> Iterator[Text]:
     how = f"{plan.fragments} fragments" if plan.fragments > 1 else "overlap" if plan.overlap else "no overlap"
-    facts = [f"every {show_duration(plan.interval)} ({plan.steps:,.0f} steps), {how}", f"limited by {plan.limit}"]
+    facts = [
+        f"every {show_duration(plan.interval)} ({plan.steps:,.0f} steps), {how}",
+        f"limited by {plan.limit}",
+    ]
     if shares := [worker.training_share for worker in workers if worker.name not in plan.behind]:
         facts.append(f"training {fmean(shares):.0%} of the time")
     yield _title("auto", facts)

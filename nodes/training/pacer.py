@@ -147,9 +147,7 @@ class Pacer:
             overlap = self._count > 1 or (plan.overlap if plan else self._auto and not self._is_timed)
         return Turn(Fragment(self._index, self._count) if self._count > 1 else None, codec, overlap)
 
-    def pace(
-        self, turn: Turn, samples: float, seq: int, transit: float, now: float
-    ) -> Pace | None:
+    def pace(self, turn: Turn, samples: float, seq: int, transit: float, now: float) -> Pace | None:
         """For the delta that leaves now, with `samples` new ones. The last, `seq`, took `transit`."""
         if not self._auto:
             return None

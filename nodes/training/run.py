@@ -6,22 +6,20 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
-from ...protocol.errors import Error, RefusedError, UsageError
+from ...protocol.errors import UsageError
 from ...protocol.messages import Given
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
-from ..adapters.base import Adapter, Arrays
-from ..worker.calls import Cancelled, Steps
+from ..adapters.base import Adapter
+from ..worker.calls import Cancelled
 from ..worker.client import connect
 from ..worker.core import Model
 from ..worker.links import Links
@@ -29,7 +27,7 @@ from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .auto_rule import choose_rule
 from .model import JoinedModel
-from .pacer import Pacer, Turn
+from .pacer import Pacer
 from .syncer import Syncer
 from .tally import Tally
 
@@ -224,7 +222,9 @@ class Run:
             self._state.base.track_remainder()
             self._tally.version = thread.block(self._state.load_base(arrays))
             self._tally.merged = self._state.base.weight
-            if untrained is None or self._tally.version > 0:  # otherwise the first batch is part of the first delta
+            if (
+                untrained is None or self._tally.version > 0
+            ):  # otherwise the first batch is part of the first delta
                 adapter.write()
             self._model.note_joined(arrays, self._tally.version)
             if settings.auto:
@@ -284,7 +284,13 @@ class Run:
             self._sibling.leave()
             self._adapter.close()
             self._thread.close().result()
-            del self._thread, self._state, self._links, self._model, self._syncer  # the base is as large as the model
+            del (
+                self._thread,
+                self._state,
+                self._links,
+                self._model,
+                self._syncer,
+            )  # the base is as large as the model
 
     def _refuse_forked_child(self) -> None:
         if os.getpid() != self._process:

@@ -94,7 +94,9 @@ class Syncer:
                 self._push_the_rest(can_go_on=False)
                 self._with_arrays(self._state.hand_over, can_go_on=False)
 
-    def _syncing(self, loss: float | None, turn: Turn, only: Collection[int] | None, arrays: Arrays) -> Steps[None]:
+    def _syncing(
+        self, loss: float | None, turn: Turn, only: Collection[int] | None, arrays: Arrays
+    ) -> Steps[None]:
         """A delta that has left commits even if nobody waits for it, so its samples must not go again."""
         state = self._state
         tally = self._tally

@@ -82,7 +82,7 @@ class Links:
         self.data: dict[int, Link] = {}
         # Uploads start just past the shard on this machine, so that hosts start on different links.
         self.first_shard = identity.rank
-        self._identity = structs.replace(identity, client=host.random_id())
+        self._identity = structs.replace(identity, client=host.random_id(), revision=m.REVISION)
         self._asked: dict[int, _Asked] = {}
         self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
         self._wants_data = False  # a client that only asks for the status dials no shard

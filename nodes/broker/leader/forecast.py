@@ -12,7 +12,7 @@ from ....protocol.messages import Given
 
 MOST_CHOSEN_FRAGMENTS = 8
 _SYNC_SHARE = 0.03  # of a worker's time that syncs may take
-_LEAST_STEPS = 8  # in an interval
+_LEAST_STEPS = 10  # in an interval
 
 # What slows learning is counted in doublings of the interval.
 _DOUBLING = 0.3  # each multiplies the steps that are needed by 2 to this power

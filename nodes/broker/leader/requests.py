@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from ....protocol import messages as m
-from ....protocol.errors import Error, ProtocolError, UnreachableError
+from ....protocol.errors import Error, ProtocolError, UnreachableError, UsageError
 from ....protocol.layout import Layout
 from ....protocol.rows import INDEX
 from ....protocol.status import Status
@@ -31,6 +31,7 @@ logger = logging.getLogger("syncline")
 
 OPERATORS = 32  # so many clients for `status` and `stop` are admitted, however low the limit on workers
 _REMEMBERED_TOTALS = 4096
+_TILED_REVISION = 2
 
 
 @dataclass
@@ -245,6 +246,11 @@ class Leader:
             state = self._catalog.find_or_create(request, repeated=request.sender in client.senders)
             if state is None:
                 return self._parked.setdefault(request.name, []).append((client, request))
+            if state.record.definition.tiled and client.peer.hello.revision < _TILED_REVISION:
+                raise UsageError(
+                    f"State {request.name!r} uses auto, fragments or iso, which this worker's release of "
+                    "syncline lacks. Upgrade it."
+                )
             self._attach(client, state, request.sender, request.role)
         except Error as error:
             return self._reply(client.peer, m.Done(request.request, type(error).__name__, str(error)))
