@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ...protocol.layout import MAX_MAGNITUDE
 from ...protocol.messages import Fragment, Given, Pace, Plan
 from .cadence import Cadence
 
@@ -153,7 +154,7 @@ class Pacer:
             return None
         if steps := self._cadence.steps:
             self._step_seconds.append(max(0.0, now - self._slot_began - self._slot_synced_seconds) / steps)
-            self._samples = samples / steps
+            self._samples = min(samples / steps, MAX_MAGNITUDE)
         work = self._work
         self._work = self._slot_synced_seconds = 0.0
         self._slot_began = now

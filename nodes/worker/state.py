@@ -9,7 +9,7 @@ from typing import Any
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
 from ...protocol.fragments import Fragments
-from ...protocol.layout import Array
+from ...protocol.layout import MAX_MAGNITUDE, Array
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of, with_complex
@@ -137,7 +137,7 @@ class OpenState:
                 push.loss = loss
                 push.sketch = list(sketch)
                 push.fragment = fragment
-                push.samples = None if samples == weight else samples
+                push.samples = samples if samples is not None and samples < weight <= MAX_MAGNITUDE else None
                 push.pace = pace
                 push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
                 self._last_synced = None

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum
 from functools import cache
+from operator import attrgetter, itemgetter
 
 from ....protocol.codecs import Codec, make_codec
 from ....protocol.fragments import Fragments
 from ....protocol.messages import Given
 
 MOST_CHOSEN_FRAGMENTS = 8
-_SYNC_SHARE = 0.03  # of a worker's time that syncs may take
-_LEAST_STEPS = 10  # in an interval
+_LEAST_STEPS = 10  # in an interval; fewer gain nothing
+_SYNC_SHARES = 0.03, 0.06, 0.12, 0.24  # of a worker's time that syncs may take
+_WORTH_MORE_SYNCING = 0.15  # in log2 of the time. Time lost is certain, and steps saved are only forecast
 
-# What slows learning is counted in doublings of the interval.
-_DOUBLING = 0.3  # each multiplies the steps that are needed by 2 to this power
-_HARMLESS_STEPS = 5
-_LATENESS = 2.6  # for a patch that lands a whole interval late
+# A run needs steps in proportion to a harmless interval plus its own, which lateness and rounding lengthen.
+_HARMLESS_STEPS = 30
+_HARMLESS_SHARE = 0.02  # of the steps so far: the longer a run, the less an interval matters
+_LATENESS = 2.6  # doublings of the interval, for a patch that lands a whole interval late
 CODEC_DOUBLINGS = {"n2": 0.66, "n3": 0.3, "q4": 0.12, "q8": 0.0}
 _TEAMWORK = 0.85  # twice the samples a second are this many doublings of speed
 
@@ -42,7 +44,7 @@ class Way:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one worker, or the slowest of each kind in a team. All are in seconds."""
+    """Of one worker. All are in seconds."""
 
     step: float
     stride: float  # between two chances to sync
@@ -52,10 +54,20 @@ class Speeds:
     element: float  # of a sync's work on the training thread
 
 
+class Team:
+    """The workers that rounds would wait for. The slowest of each kind sets the pace."""
+
+    def __init__(self, workers: Sequence[Speeds], samples_so_far: float) -> None:
+        self.size = len(workers)
+        self.fastest_step = min(worker.step for worker in workers)
+        self.slowest = Speeds(*map(max, zip(*map(astuple, workers), strict=True)))
+        self.samples_a_second = sum(1 / worker.sample for worker in workers)
+        self.steps_so_far = samples_so_far / self.samples_a_second / self.fastest_step
+
+
 @dataclass(frozen=True)
 class Forecast:
     way: Way
-    team: int  # how many workers the rounds wait for
     cost: float  # log2 of the time to a good model, less a constant
     interval: float
     steps: float  # of the fastest worker, in an interval
@@ -72,7 +84,7 @@ class Forecaster:
 
     def _busiest_link(self, count: int, workers: int) -> list[float]:
         """Elements each way, for each part. A worker sends all of it, and a shard takes its own from each."""
-        return [max(load.sum(), workers * load.max()) for load in self._fragments.loads(count)]
+        return [float(max(load.sum(), workers * load.max())) for load in self._fragments.loads(count)]
 
     def bytes_of(self, way: Way, workers: int, index: int | None = None) -> float:
         """Up and then down, of one part or of the average one."""
@@ -95,41 +107,47 @@ class Forecaster:
                         Way(count, codec, overlap) for codec in ([""] if given.codec else CODEC_DOUBLINGS)
                     )
 
-    def forecast(self, way: Way, given: Given, team: Sequence[Speeds], merge: float) -> Forecast:
-        """`merge` is the seconds that the busiest shard takes for the whole state."""
-        step = min(worker.step for worker in team)
-        stride = max(worker.stride for worker in team)
+    def forecast(self, way: Way, given: Given, team: Team, merge: float) -> Forecast:
+        """At the best interval. `merge` is the seconds that the busiest shard takes for the whole state."""
+        slowest = team.slowest
         parts = {
-            Limit.LINKS: max(worker.byte for worker in team) * self.bytes_of(way, len(team)),
-            Limit.LATENCY: max(worker.latency for worker in team),
+            Limit.LINKS: slowest.byte * self.bytes_of(way, team.size),
+            Limit.LATENCY: slowest.latency,
             Limit.MERGE: merge / way.fragments,
         }
-        transit = sum(parts.values())
-        work = max(worker.element for worker in team) * self.work_of(way.fragments)
-        shortest = max(stride, transit + stride / 2)  # a patch lands only between steps
-        waited = 0.0 if way.overlap else transit + (stride - step) / 2
-        bounds = {
-            Limit.COMPUTE: max(stride, _LEAST_STEPS * step / way.fragments),
-            Limit.SYNC_WORK: work / _SYNC_SHARE,
-        }
         slowest_part = max(parts, key=parts.__getitem__)
-        bounds[slowest_part] = shortest if way.overlap else (work + waited) / _SYNC_SHARE
-        limit = max(bounds, key=bounds.__getitem__)
-        if way.overlap and limit is slowest_part and transit < stride / 2:
-            limit = Limit.COMPUTE
-        slot = bounds[limit] if limit is not Limit.COMPUTE else max(bounds.values())
-        if every := given.every_seconds or given.every_steps * max(worker.step for worker in team):
+        transit = sum(parts.values())
+        work = slowest.element * self.work_of(way.fragments)
+        # A delta leaves, and a patch lands, only between steps.
+        flight = max(slowest.stride, transit + slowest.stride / 2)
+        waited = 0.0 if way.overlap else transit + (slowest.stride - team.fastest_step) / 2
+
+        def at(slot: float, limit: Limit, waited: float) -> Forecast:
+            interval = slot * way.fragments
+            steps = interval / team.fastest_step
+            late = min(1.0, flight / interval) if way.overlap else 0.0
+            felt = steps * 2 ** (_LATENESS * late**1.5 + CODEC_DOUBLINGS.get(way.codec, 0.0))
+            needed = _HARMLESS_STEPS + _HARMLESS_SHARE * team.steps_so_far + felt
+            lost = (work + waited) / slot
+            cost = math.log2(needed * (1 + lost)) - _TEAMWORK * math.log2(team.samples_a_second)
+            cost += _WORTH_MORE_SYNCING * math.log2(max(1.0, lost / _SYNC_SHARES[0]))
+            pause = max(0.0, slot - (flight if way.overlap else slowest.stride / 2))
+            return Forecast(way, cost, interval, steps, pause, limit)
+
+        if every := given.every_seconds or given.every_steps * slowest.step:
             slot = every / way.fragments
             waited = max(waited, transit - slot)
-            limit = slowest_part if waited > _SYNC_SHARE * slot else Limit.GIVEN
-        interval = slot * way.fragments
-        late = min(1.0, shortest / interval) if way.overlap else 0.0
-        doublings = math.log2(_HARMLESS_STEPS + interval / step) + _LATENESS * late**1.5
-        doublings += CODEC_DOUBLINGS.get(way.codec, 0.0)
-        samples = sum(1 / worker.sample for worker in team)
-        cost = _DOUBLING * doublings + math.log2(1 + (work + waited) / slot) - _TEAMWORK * math.log2(samples)
-        pause = max(0.0, slot - (shortest if way.overlap else stride / 2))
-        return Forecast(way, len(team), cost, interval, interval / step, pause, limit)
+            return at(slot, slowest_part if waited > _SYNC_SHARES[0] * slot else Limit.GIVEN, waited)
+
+        def spending(share: float) -> Forecast:
+            bounds = [
+                (max(slowest.stride, _LEAST_STEPS * team.fastest_step / way.fragments), Limit.COMPUTE),
+                (flight if way.overlap else 0.0, slowest_part),
+                ((work + waited) / share, Limit.SYNC_WORK if work > waited else slowest_part),
+            ]
+            return at(*max(bounds, key=itemgetter(0)), waited)
+
+        return min(map(spending, _SYNC_SHARES), key=attrgetter("cost"))
 
 
 @cache

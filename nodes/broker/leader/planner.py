@@ -11,7 +11,7 @@ from msgspec import structs
 from ....protocol.fragments import Fragments
 from ....protocol.messages import Given, Pace, Plan, Push
 from ....runtime.options import Settings
-from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Speeds, Way
+from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Speeds, Team, Way
 
 _RECENT = 7  # rounds, whose median is believed
 _ROUNDS_TO_JUDGE = 3
@@ -125,8 +125,8 @@ class Planner:
             return max(_LEAST_PATIENCE_SECONDS, _FIRST_PATIENCE_STEPS * push.pace.step)
         return max(_LEAST_PATIENCE_SECONDS, self.forecast.interval / 2)
 
-    def after_round(self, held: list[tuple[Push, float]], version: int) -> list[Plan]:
-        """Takes the round's pushes with how long each waited, and the version before it. Gives the news."""
+    def after_round(self, held: list[tuple[Push, float]], version: int, samples: float) -> list[Plan]:
+        """Takes the round's pushes with how long each waited, and the state before it. Gives the news."""
         count = 1
         for push, seconds in held:
             if push.pace and (worker := self._workers.get(push.sender)):
@@ -138,7 +138,7 @@ class Planner:
         self._cycles += 1 / count
         self._rounds_left -= 1
         if self._rounds_left <= 0:
-            self._judge()
+            self._judge(samples)
         return [plan for push, _ in held if (plan := self._news_for(push))]
 
     def _news_for(self, push: Push) -> Plan | None:
@@ -171,7 +171,7 @@ class Planner:
         spent = max(then - first for first, then in zip(before, self._merged[-1][1], strict=True))
         return max(0.0, spent) / (self._merged[-1][0] - cycles)
 
-    def _judge(self) -> None:
+    def _judge(self, samples: float) -> None:
         speeds = {sender: worker.speeds for sender, worker in self._workers.items() if worker.byte}
         if not speeds:
             return
@@ -179,20 +179,20 @@ class Planner:
         given = self._given()
         merge = self._merge_seconds
         teams = [list(speeds)] if self._timed else _teams(speeds)
-        options = [
-            (self._forecaster.forecast(way, given, [speeds[sender] for sender in team], merge), team)
-            for team in teams
-            for way in self._forecaster.ways(given)
-        ]
+        options = []
+        for senders in teams:
+            team = Team([speeds[sender] for sender in senders], samples)
+            ways = self._forecaster.ways(given)
+            options += [(self._forecaster.forecast(way, given, team, merge), senders) for way in ways]
 
         def cost(option: tuple[Forecast, list[int]]) -> float:
-            forecast, team = option
+            forecast, senders = option
             same_way = self.forecast is not None and forecast.way == self.forecast.way
-            same_team = speeds.keys() - team == self.behind
+            same_team = speeds.keys() - senders == self.behind
             return forecast.cost - _WORTH_A_CHANGE * (same_way + same_team)
 
-        best, team = min(options, key=cost)
-        self._adopt(best, speeds.keys() - team)
+        best, senders = min(options, key=cost)
+        self._adopt(best, speeds.keys() - senders)
         self._rounds_left = max(_ROUNDS_TO_JUDGE, best.way.fragments)
 
     def _adopt(self, best: Forecast, behind: set[int]) -> None:

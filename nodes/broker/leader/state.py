@@ -263,7 +263,7 @@ class LedState:
         now = self._host.now()
         paced = [(offer.push, now - offer.whole_since) for offer in offers if offer.push and offer.push.pace]
         if paced:
-            for plan in self.planner.after_round(paced, self.record.version):
+            for plan in self.planner.after_round(paced, self.record.version, self.record.weight):
                 self.roster.tell(plan.sender, plan)
             self.schedule.leave_behind(self.planner.behind)
 
