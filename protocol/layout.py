@@ -75,9 +75,9 @@ class Tensor:
         else:
             self.band_size = _flat_band_size(self.size) if tiled else max(1, self.size)
 
-    def bands(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        for low in range(start, stop, self.band_size):
-            yield low, min(low + self.band_size, stop)
+    def bands(self, start: int, stop: int) -> range:
+        """The numbers of the bands in a shard's span."""
+        return range(start // self.band_size, -(-stop // self.band_size))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """The chunks between two edges of chunks; by default, all."""
@@ -112,12 +112,13 @@ def _tile_of(tensor: Tensor) -> tuple[int, int] | None:
     most_rows = BAND_ELEMENTS // columns
     if tensor.size > (square if columns > 16 * rows else 4 * square):
         most_rows = min(most_rows, max(2, -(-rows // 4)))  # too much for one link, so at least four bands
+    side = TILE_SIDE if min(rows, columns) <= TILE_SIDE else TILE_SIDE // 2  # large models have many tiles
     if rows > columns:
         # Tall tiles of four squares lose little, but a thin matrix needs more for a band to repay its calls.
-        width = _even_part(columns, TILE_SIDE)
-        tall = max(TILE_SIDE, 4 * width * width // columns, square // 8 // columns)
+        width = _even_part(columns, side)
+        tall = max(TILE_SIDE, 4 * width, square // 8 // columns)
         return _even_part(rows, min(most_rows, tall)), width
-    height = _even_part(rows, min(most_rows, TILE_SIDE))
+    height = _even_part(rows, min(most_rows, side))
     return height, _even_part(columns, 4 * square // height)
 
 

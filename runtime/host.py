@@ -1,6 +1,7 @@
 """What a pure core asks of the world. The asyncio shells provide it, and so does the simulator."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from enum import Enum
 from io import BufferedRandom
 from typing import NamedTuple, Protocol
@@ -51,6 +52,9 @@ class Resources(Protocol):
         """Slower memory for a frame, which the system has back as soon as the frame is dropped."""
 
     def temporary_file(self) -> BufferedRandom: ...
+
+    def one_blas_thread(self) -> AbstractContextManager[None]:
+        """Within it, a matrix product runs on the calling thread alone."""
 
     def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
         """A hint: this many elements, in floats of these sizes, are about to be worked on."""

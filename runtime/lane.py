@@ -10,6 +10,7 @@ from .host import Host
 
 T = TypeVar("T")
 
+MOST_THREADS = 8  # of a pool: kernels are bound by memory, so more do not help
 INLINE_ELEMENTS = 32_768  # less work than this is quicker than a hand-over to another thread
 
 

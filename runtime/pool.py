@@ -5,15 +5,14 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from .cores import usable_cores
-
-_MOST_THREADS = 8  # kernels are bound by memory, so more do not help
+from .lane import MOST_THREADS
 
 
 class Pool:
     """Each thread takes the next job when it is free. A further thread starts only when jobs queue up."""
 
     def __init__(self) -> None:
-        self._most = max(1, min(usable_cores() - 1, _MOST_THREADS))  # one is for the sockets
+        self._most = max(1, min(usable_cores() - 1, MOST_THREADS))  # one is for the sockets
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 

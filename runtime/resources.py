@@ -3,9 +3,11 @@
 import mmap
 import tempfile
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from io import BufferedRandom
 
 from ..protocol.kernels import loader
+from .blas import one_blas_thread
 from .net import buffers
 from .stopwatch import Stopwatch
 
@@ -22,6 +24,9 @@ class ProcessResources:
 
     def temporary_file(self) -> BufferedRandom:
         return tempfile.TemporaryFile()
+
+    def one_blas_thread(self) -> AbstractContextManager[None]:
+        return one_blas_thread()
 
     def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
         loader.prepare(elements, itemsizes)

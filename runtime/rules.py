@@ -7,7 +7,7 @@ finite float32 never overflows, however many rounds do it.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedRandom
 from typing import ClassVar
 
@@ -16,6 +16,7 @@ import numpy as np
 from ..protocol.codecs import Codec, Raw, Terms
 from ..protocol.errors import StorageError, UsageError
 from ..protocol.kernels import forms
+from ..protocol.kernels.singular import evened
 from ..protocol.layout import MAX_MAGNITUDE
 from ..protocol.scratch import Array, scratch
 from ..protocol.settings import check_setting, make
@@ -100,13 +101,10 @@ class Mean(_Linear):
 
 
 @dataclass(frozen=True)
-class DiLoCo(Rule):
-    """Nesterov momentum on the weighted mean."""
-
-    name = "diloco"
+class _Nesterov(Rule):
     slots = 1
-    lr: float = 0.7
-    momentum: float = 0.9
+    lr: float
+    momentum: float
 
     def __post_init__(self) -> None:
         check_setting(self, "lr", *_LR_RANGE)
@@ -120,6 +118,27 @@ class DiLoCo(Rule):
         velocity = np.zeros_like(change)
         self.step(_RAW, late, count, [velocity], change)
         np.add(slots[0], velocity, out=slots[0])
+
+
+@dataclass(frozen=True)
+class DiLoCo(_Nesterov):
+    """Nesterov momentum on the weighted mean."""
+
+    name = "diloco"
+    lr: float = 0.7
+    momentum: float = 0.9
+
+
+@dataclass(frozen=True)
+class Iso(_Nesterov):
+    """Nesterov momentum that warms up, with the singular values of each matrix's step evened out.
+
+    `step` is a vector's, at full momentum. `in_round` adds the warm-up, and `add_matrix_step` is a matrix's.
+    """
+
+    name = "iso"
+    lr: float = 1.0
+    momentum: float = 0.7
 
 
 @dataclass(frozen=True)
@@ -225,6 +244,36 @@ def add_step(
         ) from error
 
 
+def in_round(rule: Iso, number: int) -> Iso:
+    """The rule with the momentum of a tensor's round of this number. The first has none."""
+    warm = max(0, number - 1) / (number + 2)
+    return replace(rule, momentum=warm) if warm < rule.momentum else rule
+
+
+def add_matrix_step(
+    rule: Iso, number: int, tile_columns: int, mean: Array, velocity: Array, change: Array
+) -> None:
+    """Step one band. A row whose mean is all zeros sits the round out, and keeps its momentum."""
+    beta = in_round(rule, number).momentum
+    mix = beta / rule.momentum if rule.momentum else float(number > 1)
+    # F would make a full step of whatever momentum such a row has left, for many rounds.
+    touched = mean.any(axis=1, keepdims=True)
+    factors = np.where(touched, beta, 1.0).astype(mean.dtype)
+    velocity *= factors
+    velocity += mean
+    factors *= touched
+    for start in range(0, mean.shape[1], tile_columns):
+        tile = np.s_[:, start : start + tile_columns]
+        step = scratch("tile", mean[tile].size, mean.dtype).reshape(len(mean), -1)
+        np.multiply(velocity[tile], factors, step)
+        step += mean[tile]
+        total = evened(step, rule.lr * mix) if mix else 0.0
+        if mix < 1:
+            step *= rule.lr * (1 - mix)
+            total += step
+        change[tile] += total
+
+
 def influence(rule: Rule, share: float, count: int) -> float | None:
     return rule._influence(share, count)
 
@@ -257,6 +306,7 @@ RULES: dict[str, type[Rule]] = {
     "sum": Sum,
     "mean": Mean,
     "diloco": DiLoCo,
+    "iso": Iso,
     "fedadam": FedAdam,
     "median": Median,
     "trimmed_mean": TrimmedMean,

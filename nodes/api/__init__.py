@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from syncline.protocol.rows import Rows
     from syncline.runtime.limits import Limits
     from syncline.runtime.ranks import local_rank, rank, world_size
-    from syncline.runtime.rules import DiLoCo, FedAdam, Mean, Median, Sum, TrimmedMean
+    from syncline.runtime.rules import DiLoCo, FedAdam, Iso, Mean, Median, Sum, TrimmedMean
     from syncline.runtime.timers import Timers
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "DiLoCo",
     "Error",
     "FedAdam",
+    "Iso",
     "LimitError",
     "Limits",
     "Mean",

@@ -23,7 +23,7 @@ from ..snapshot import Snapshot, snapshot_of
 from .checkpoints import array_name, checkpoint_of
 from .recovery import recover
 from .shard.executor import Shard
-from .shard.merge import arrays_for
+from .shard.merge import ROUNDS, arrays_for, is_banded
 
 Directories = Sequence[str | os.PathLike[str]]
 
@@ -68,6 +68,9 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
                 for number, span in layout.spans.get(index, {}).items():
                     for name in arrays_for(tensor := layout.tensors[number], settings):
                         arrays[array_name(key, number, name)] = _gather(shards, key, tensor, name, span)
+                    if is_banded(tensor, settings):
+                        rounds = _gather_rounds(shards, key, tensor)[tensor.bands(*span)]
+                        arrays[array_name(key, number, ROUNDS)] = rounds
             store.save(checkpoint_of(ledger, [], arrays), store.segment)
 
 
@@ -115,6 +118,11 @@ def _recovered(directories: Directories) -> Iterator[list[Shard]]:
                     "Use directories that were stopped or copied together."
                 )
         yield shards
+
+
+def _gather_rounds(shards: list[Shard], state: int, tensor: Tensor) -> Array:
+    held = (shard.states[state].span.arrays for shard in shards)
+    return np.concatenate([arrays[tensor.index][ROUNDS] for arrays in held if tensor.index in arrays])
 
 
 def _gather(shards: list[Shard], state: int, tensor: Tensor, name: str, span: tuple[int, int]) -> Array:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from ...protocol.errors import LimitError
 from ...protocol.layout import Layout
 from ...protocol.messages import MemoryForStates
+from ...runtime.lane import MOST_THREADS
 from ...runtime.limits import Limits
 from ...runtime.options import Settings
-from .shard.merge import arrays_for
+from .shard.bands import work_bytes
+from .shard.merge import arrays_for, is_banded
 
 _TRANSIT_BYTES = 48 << 20  # uploads beyond those staged in memory: the credit, and what waits for the disk
 
@@ -18,17 +20,23 @@ class Footprint(NamedTuple):
 
     span_bytes: int
     array_bytes: int  # the values, the remainder and the rule's memory
+    work_bytes: int  # of the threads that step bands
 
     @classmethod
     def of(cls, layout: Layout, shard: int, settings: Settings) -> "Footprint":
         span_bytes = 0
         array_bytes = 0
+        bands = 0
+        most_work = 0
         for index, (start, stop) in layout.spans.get(shard, {}).items():
             tensor = layout.tensors[index]
             nbytes = (stop - start) * tensor.master.itemsize
             span_bytes += nbytes
             array_bytes += nbytes * len(arrays_for(tensor, settings))
-        return cls(span_bytes, array_bytes)
+            if tensor.tile and is_banded(tensor, settings):
+                bands += len(tensor.bands(start, stop))
+                most_work = max(most_work, work_bytes(tensor))
+        return cls(span_bytes, array_bytes, min(bands, MOST_THREADS) * most_work)
 
 
 def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> int:
@@ -38,7 +46,8 @@ def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> 
     patches = spans
     readers_copy = spans
     deltas = min(limits.staged_memory_bytes + _TRANSIT_BYTES, 2 * spans)  # small states never fill either
-    return arrays + checkpoint + patches + readers_copy + deltas
+    work = max((state.work_bytes for state in states), default=0)
+    return arrays + checkpoint + patches + readers_copy + deltas + work
 
 
 def require_room(

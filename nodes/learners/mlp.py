@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import ThreadpoolController
 
 from ...protocol.errors import UsageError
+from ...runtime.blas import one_blas_thread
 
 Floats = NDArray[np.float32]
 Layers = list[tuple[Floats, Floats]]
@@ -36,8 +37,8 @@ class MLP:
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise UsageError(f"threads must be a positive integer or None, not {threads!r}.")
         self._sizes = [int(size) for size in sizes]
-        self._blas = ThreadpoolController().select(user_api="blas")
-        self._threads = threads or min((pool["num_threads"] for pool in self._blas.info()), default=1)
+        blas = ThreadpoolController().select(user_api="blas")
+        self._threads = threads or min((pool["num_threads"] for pool in blas.info()), default=1)
         self._pool = ThreadPoolExecutor(max(1, self._threads - 1), "syncline-mlp")
 
         count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(self._sizes))
@@ -95,7 +96,7 @@ class MLP:
                     total += other
                 use(part, total)
 
-        with self._blas.limit(limits=1):
+        with one_blas_thread():
             loss = sum(self._on_threads(propagate, threads))
         if not math.isfinite(loss):
             raise UsageError(f"The loss is {loss}. Check the inputs for NaN or infinity, or lower the rate.")

@@ -12,7 +12,7 @@ from support.numerics import CHUNK, documented, each_dtype, encoded, noise, roun
 from syncline.protocol.codecs import CODECS, Q4, Raw
 from syncline.protocol.errors import StorageError, UsageError
 from syncline.runtime import rules
-from syncline.runtime.rules import RULES, DiLoCo, FedAdam, Mean, Median, Sum, TrimmedMean, make_rule
+from syncline.runtime.rules import RULES, DiLoCo, FedAdam, Iso, Mean, Median, Sum, TrimmedMean, make_rule
 
 pytestmark = [pytest.mark.usefixtures("form"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -58,7 +58,7 @@ def reference_step(rule, deltas, weights, memory):
             return rule.lr * deltas.sum(axis=0)
         case Mean():
             return rule.lr * g
-        case DiLoCo():
+        case DiLoCo() | Iso():  # a vector's step, after the warm-up
             memory["m"] = rule.momentum * memory["m"] + g
             return rule.lr * (g + rule.momentum * memory["m"])
         case FedAdam():
@@ -210,7 +210,7 @@ def test_a_rule_survives_the_wire_as_its_name_and_settings(rule):
 @pytest.mark.parametrize(
     "name, settings, message",
     [
-        ("avg", {}, "no rule 'avg'. Choose from sum, mean, diloco, fedadam, median, trimmed_mean"),
+        ("avg", {}, "no rule 'avg'. Choose from sum, mean, diloco, iso, fedadam, median, trimmed_mean"),
         ("diloco", {"beta1": 0.9}, "no setting 'beta1'. It takes lr, momentum"),
         *(("mean", {"lr": bad}, "lr must be") for bad in (0, -1, 1001, math.inf, math.nan, "1", 10**400)),
         ("diloco", {"momentum": 1}, "momentum must be a number from 0 to 0.99999, not 1"),

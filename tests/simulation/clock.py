@@ -3,6 +3,7 @@
 import heapq
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from random import Random
@@ -43,6 +44,7 @@ class Process:
     """One life of a program: the `Host` of a core. A restart is a new process with the same name."""
 
     allocate = allocate_pages = staticmethod(frames.allocate)
+    one_blas_thread = staticmethod(nullcontext)
     temporary_file = staticmethod(tempfile.TemporaryFile)
 
     def __init__(self, name, clock, network, resting):

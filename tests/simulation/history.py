@@ -1,6 +1,6 @@
 """What each version of one state must hold: the rules' formulas in float64, over all tensors end to end.
 
-It shares no code with the broker but the codecs' `decode`, which has tests of its own.
+It shares no code with the broker but the codecs' `decode` and the tiles' sizes, which have their own tests.
 """
 
 import math
@@ -10,6 +10,8 @@ import numpy as np
 
 from syncline.protocol.codecs import make_codec
 from syncline.protocol.messages import Form
+
+from .iso import IsoReference
 
 TOLERANCE = 2e-4  # float32 rounding; deltas are near 1
 # The most that a codec drops of a value, as a share of the largest.
@@ -55,6 +57,8 @@ class History:
         self._ideal = {}  # version -> what it would be if patches dropped nothing
         self._bits = {}  # version -> what was seen of it first; NaN where nothing was
         self._first_moment, self._second_moment = np.zeros(self.size), np.zeros(self.size)
+        self._tiles = [tensor.tile for tensor in definition.layout(1).tensors]
+        self._isos = []  # the place, shape and memory of each tensor, under `iso`
 
     def flat(self, arrays):
         return np.concatenate([np.ravel(arrays[spec.name]) for spec in self.specs], dtype=float)
@@ -100,6 +104,11 @@ class History:
 
     def replace(self, version, values):
         self._first_moment[:] = self._second_moment[:] = 0
+        if self.rule == "iso":
+            self._isos = [
+                (self.span(spec.name), spec.shape, IsoReference(spec.shape, **self._settings, tile=tile))
+                for spec, tile in zip(self.specs, self._tiles, strict=True)
+            ]
         self._add(version, values, 0.0)
 
     def influence(self, share, count):
@@ -112,6 +121,11 @@ class History:
 
     def _late_step(self):
         given, late = self._settings, sum(values for values, added in self.remainders if added)
+        if self.rule == "iso":
+            late = late + np.zeros(self.size)
+            return np.concatenate(
+                [iso.amend(late[at].reshape(shape)).ravel() for at, shape, iso in self._isos]
+            )
         if self.rule == "diloco":
             self._first_moment += late
             return given["lr"] * (1 + given["momentum"]) * late
@@ -152,6 +166,12 @@ class History:
         m, v = self._first_moment, self._second_moment
         if self.rule in ("sum", "mean"):
             return given["lr"] * (table.sum(axis=0) if self.rule == "sum" else mean)
+        if self.rule == "iso":
+            step = np.zeros(self.size)
+            for at, shape, iso in self._isos:
+                if touched[at].any():
+                    step[at] = iso.step(mean[at].reshape(shape)).ravel()
+            return step
         if self.rule == "diloco":
             m[touched] = (given["momentum"] * m + mean)[touched]
             return touched * given["lr"] * (mean + given["momentum"] * m)

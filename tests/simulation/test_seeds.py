@@ -72,6 +72,15 @@ def checkpoints_lose_the_momentum(plant):
     wrapped(plant, Disk, "save", save)
 
 
+def checkpoints_lose_the_count_of_rounds(plant):
+    def save(original, disk, checkpoint, *others):
+        for name, array in checkpoint.arrays.items():
+            array *= not name.endswith("rounds")
+        original(disk, checkpoint, *others)
+
+    wrapped(plant, Disk, "save", save)
+
+
 def checkpoints_trim_deltas_that_still_wait(plant):
     plant(Shard, "oldest_segment", lambda shard, newest: newest)
 
@@ -137,6 +146,7 @@ BUGS = {
     commits_are_shown_before_they_are_synced: ("lost part of the log", {"fault": "leader crash"}),
     shards_vouch_for_deltas_before_they_are_synced: ("lacks a delta", {"fault": "shard crash", "shards": 2}),
     checkpoints_lose_the_momentum: ("not what its deltas add up", {"mode": "rounds", "rule": "diloco"}),
+    checkpoints_lose_the_count_of_rounds: ("not what its deltas add up", {"mode": "rounds", "rule": "iso"}),
     checkpoints_trim_deltas_that_still_wait: ("lacks a delta", {"fault": "leader crash"}),
     nothing_is_resent: ("no progress after healing", {"fault": "cut"}),
     a_download_ends_with_its_first_shard: ("two contents|never committed", {"shards": 2}),

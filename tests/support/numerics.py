@@ -11,6 +11,7 @@ import pytest
 from support import ROOT
 from syncline.protocol import kernels
 from syncline.protocol.kernels import loader, plain
+from syncline.runtime.blas import one_blas_thread
 
 CHUNK = 131_072
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -69,3 +70,10 @@ def documented(heading):
     names = {"__name__": __name__}
     exec(page.split(heading)[1].split("```python")[1].split("```")[0], names)
     return names
+
+
+@pytest.fixture
+def single_threaded():
+    """On a busy machine, BLAS's threads wait for each other far longer than they work."""
+    with one_blas_thread():
+        yield

@@ -10,6 +10,7 @@ from ....protocol.layout import Layout, require_same
 from ....runtime import options
 from ....runtime.host import Host
 from ....runtime.limits import Limits, enforce
+from ....runtime.rules import Iso
 from ..footprint import Footprint, require_room
 from ..shard.merge import Span
 from .log import Log
@@ -98,6 +99,7 @@ class Catalog:
 
     def _create(self, name: str, definition: m.Definition, wanted: m.Options) -> LedState:
         settings = self._settings_if_it_fits(name, definition, wanted)
+        definition = _settled(definition, settings)
         try:
             # For a system that does not state its limits. Nothing is touched, so this takes no time.
             Span(0, definition.layout(self._log.ledger.shards), 0, settings, self._host)
@@ -106,7 +108,7 @@ class Catalog:
         if unborn := self.by_name.get(name):
             self._discard(unborn)
         key = self._host.random_id()
-        self._log.append(m.Create(key, name, structs.replace(definition, options=options.frozen(settings))))
+        self._log.append(m.Create(key, name, definition))
         return self._add(key)
 
     def _settings_if_it_fits(
@@ -116,7 +118,7 @@ class Catalog:
         unborn = self.by_name.get(name)
         self._check_size(definition, new=unborn is None)
         log = self._log
-        new = self._footprints_of(definition.layout(log.ledger.shards), settings)
+        new = self._footprints_of(_settled(definition, settings).layout(log.ledger.shards), settings)
         others = [each for key, each in self._footprints.items() if self.by_key[key] is not unborn]
         places = {0: ("the broker", self._room())}
         places |= {index: (f"shard {index} at {f.address}", f.room) for index, f in log.followers.items()}
@@ -141,6 +143,12 @@ class Catalog:
         found = [self.by_name[name] for name in names if name in self.by_name]
         ended = not look.prefix and any(state.ended for state in found)
         return m.Versions(look.request, {state.record.name: state.record.version for state in found}, ended)
+
+
+def _settled(definition: m.Definition, settings: options.Settings) -> m.Definition:
+    """As the log will hold it."""
+    tiled = definition.tiled or isinstance(settings.rule, Iso)
+    return structs.replace(definition, options=options.frozen(settings), tiled=tiled)
 
 
 def _require_expected(state: LedState, request: m.Open | m.Vet) -> None:

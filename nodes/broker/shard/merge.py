@@ -1,18 +1,19 @@
 """One shard's arrays of one state, and the jobs that merge into them or read them.
 
-Planning is cheap and happens on the core's thread. A job runs later, in the lane, and returns a frame.
+Planning is cheap and happens on the core's thread. A job runs later, in the lane, and returns frames.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from ....protocol import rows
-from ....protocol.codecs import Codec, Raw, Terms
+from ....protocol.codecs import Raw
 from ....protocol.frames import (
     DIGEST_BYTES,
     NO_DATA,
@@ -28,18 +29,21 @@ from ....protocol.frames import (
 from ....protocol.layout import Array, Kind, Layout, Tensor
 from ....protocol.messages import Commit, Form, Patch, Piece
 from ....runtime.host import Resources
+from ....runtime.lane import INLINE_ELEMENTS
 from ....runtime.options import Settings
-from ....runtime.rules import add_remainders, add_step
+from ....runtime.rules import Iso, add_remainders, add_step
+from .bands import Chunks, band_batches, band_of, step_band
 from .staging import Source
+from .terms import by_content, in_one_codec, terms_of
 
-_SORT_PREFIX_BYTES = 64
+ROUNDS = "rounds"  # the one array that has an element for each band: how often `iso` has stepped it
 _ALIGNMENT = 64
 _RAW = Raw()
 
 
 class FrameJob(NamedTuple):
     step: int | None  # jobs of one step touch different elements
-    work: Callable[[], Frame]
+    work: Callable[[], list[Frame]]
     elements: int
 
 
@@ -48,12 +52,26 @@ class PatchPlan(NamedTuple):
     size: int  # bytes of data in the frames that the jobs will return
 
 
+class _Pass(NamedTuple):
+    """One step of a plan."""
+
+    jobs: list[list[Piece]]  # each fills its pieces in order
+    fill: Fill
+    cost: int = 1  # how often an element is gone over
+    inline: bool = True  # whether a small job may run on the core's thread
+
+
 def arrays_for(tensor: Tensor, settings: Settings) -> list[str]:
     """What a broker keeps for each element of a tensor."""
     if tensor.kind is not Kind.PARAMETER:
         return ["values"]
     remainder = [] if settings.codec.lossless else ["remainder"]
     return ["values", *remainder, *(f"slot{number}" for number in range(settings.rule.slots))]
+
+
+def is_banded(tensor: Tensor, settings: Settings) -> bool:
+    """Whether it is stepped by bands, and so has `ROUNDS` beside those arrays."""
+    return tensor.kind is Kind.PARAMETER and isinstance(settings.rule, Iso)
 
 
 def _blank_arrays(
@@ -71,6 +89,9 @@ def _blank_arrays(
     arrays: dict[int, dict[str, Array]] = {index: {} for index in bounds}
     for index, name, place in places:
         arrays[index][name] = block[place].view(tensors[index].master)
+    for index, span in bounds.items():
+        if is_banded(tensors[index], settings):
+            arrays[index][ROUNDS] = np.zeros(len(tensors[index].bands(*span)), np.int64)
     return arrays
 
 
@@ -90,28 +111,30 @@ class Span:
         self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
 
     def _chunk(self, piece: Piece) -> list[Array]:
-        origin = self.bounds[piece.tensor][0]
-        return [
-            array[piece.start - origin : piece.stop - origin] for array in self.arrays[piece.tensor].values()
-        ]
+        return self._part(piece.tensor, piece.start, piece.stop)
+
+    def _part(self, index: int, start: int, stop: int) -> list[Array]:
+        origin = self.bounds[index][0]
+        own = slice(start - origin, stop - origin)
+        return [array[own] for name, array in self.arrays[index].items() if name != ROUNDS]
 
     def _value_piece(self, index: int, start: int, stop: int) -> Piece:
         return Piece(index, start, stop, Form.VALUE, (stop - start) * self.tensors[index].master.itemsize)
 
-    def _plan(self, version: int, *steps: tuple[Iterable[Piece], Fill, int]) -> PatchPlan:
+    def _plan(self, version: int, *passes: _Pass) -> PatchPlan:
         """Number the frames of one patch. It has at least one, which tells a worker that it is complete."""
-        groups = [
-            (number, batch, fill, passes)
-            for number, (pieces, fill, passes) in enumerate(steps)
-            for batch in batches(pieces)
-        ] or [(0, [], steps[0][1], 0)]
+        groups = [(step, pieces) for step, each in enumerate(passes) for pieces in each.jobs] or [(0, [])]
         jobs = []
-        for part, (number, batch, fill, passes) in enumerate(groups):
-            patch = Patch(self._state, version, part, part == len(groups) - 1, batch, NO_DATA)
-            jobs.append(
-                FrameJob(number, partial(_build, patch, fill, self._resources), passes * elements_in(batch))
-            )
-        return PatchPlan(jobs, sum(piece.size for _, batch, _, _ in groups for piece in batch))
+        patches: list[Patch] = []
+        for step, pieces in groups:
+            _, fill, cost, inline = passes[step]
+            first = len(patches)
+            for batch in batches(pieces) or [[]]:
+                patches.append(Patch(self._state, version, len(patches), False, batch, NO_DATA))
+            elements = max(cost * elements_in(pieces), 0 if inline else INLINE_ELEMENTS + 1)
+            jobs.append(FrameJob(step, partial(_build, patches[first:], fill, self._resources), elements))
+        patches[-1].last = True
+        return PatchPlan(jobs, sum(piece.size for _, pieces in groups for piece in pieces))
 
     # Reading
 
@@ -121,7 +144,7 @@ class Span:
             for index, span in self.bounds.items()
             for chunk in self.tensors[index].chunks(*span)
         )
-        return self._plan(version, (pieces, self._read_chunk, 1))
+        return self._plan(version, _Pass(batches(pieces), self._read_chunk))
 
     def _read_chunk(self, piece: Piece, data: Array) -> None:
         data[:] = self._chunk(piece)[0].view(np.uint8)
@@ -140,7 +163,7 @@ class Span:
         def fill(piece: Piece, data: Array) -> None:
             self._read_rows(piece, indices_of[id(piece)], data)
 
-        return self._plan(version, ([piece for piece, _ in found], fill, 1))
+        return self._plan(version, _Pass(batches(piece for piece, _ in found), fill))
 
     def _positions(self, piece: Piece, indices: Array) -> Array:
         return rows.positions(self.tensors[piece.tensor], piece, indices) - self.bounds[piece.tensor][0]
@@ -188,10 +211,13 @@ class Span:
             for chunk, group in sorted(by_chunk.items())
             if {source.piece.form for source in group} != {Form.UNCHANGED}
         ]
+        if isinstance(rule := self._settings.rule, Iso):
+            chunks = [(piece, by_chunk[piece.tensor, piece.start, piece.stop]) for piece in dense]
+            return self._plan(commit.version, self._pass_by_bands(rule, chunks, commit, round_size))
         plan = self._plan(
             commit.version,
-            (dense, merge, round_size + 1),
-            ([source.piece for source in sparse], read_back, 1),
+            _Pass(batches(dense), merge, round_size + 1),
+            _Pass(batches(source.piece for source in sparse), read_back),
         )
         if sparse:
             # Rows are added after the chunks are merged, and before the first of them is read back.
@@ -199,6 +225,35 @@ class Span:
             elements = 4 * elements_in(source.piece for source in sparse)
             plan.jobs[at] = FrameJob(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
         return plan
+
+    def _pass_by_bands(self, rule: Iso, chunks: Chunks, commit: Commit, round_size: int) -> _Pass:
+        """A band is stepped when its first piece is due, which leaves each piece only to be encoded."""
+        bands: dict[tuple[int, int], Chunks] = {}
+        for piece, sources in chunks:
+            bands.setdefault(band_of(piece, self.tensors), []).append((piece, sources))
+        sources_of = {id(piece): sources for piece, sources in chunks}
+
+        def merge(piece: Piece, data: Array) -> None:
+            sources = sources_of[id(piece)]
+            if is_banded(self.tensors[piece.tensor], self._settings):
+                if band := bands.pop(band_of(piece, self.tensors), None):
+                    self._step_band(rule, band, commit)
+                sources = sources if commit.replace else []
+            self._merge_chunk(piece, sources, commit, round_size, data)
+
+        jobs = band_batches([piece for piece, _ in chunks], self.tensors)
+        return _Pass(jobs, merge, round_size + 1, inline=False)
+
+    def _step_band(self, rule: Iso, chunks: Chunks, commit: Commit) -> None:
+        index, start = band_of(chunks[0][0], self.tensors)
+        tensor = self.tensors[index]
+        rounds = self.arrays[index][ROUNDS][(start - self.bounds[index][0]) // tensor.band_size :][:1]
+        if commit.replace:
+            rounds.fill(0)
+            return
+        *_, change, velocity = self._part(index, start, start + tensor.band_size)
+        with self._resources.one_blas_thread() if tensor.tile else nullcontext():
+            step_band(rule, self._settings.codec, tensor, chunks, rounds, velocity, change)
 
     def _patch_piece(self, index: int, start: int, stop: int, commit: Commit, sources: list[Source]) -> Piece:
         """Where the deltas' codecs differ, the patch takes the smallest."""
@@ -230,7 +285,7 @@ class Span:
             if not codec.lossless:
                 _RAW.emit(change, data, values)
         elif kind is Kind.BUFFER:
-            self._average_values(values, _by_content(sources))
+            self._average_values(values, by_content(sources))
         else:
             self._merge_exact(values, sources)
         data[:] = values.view(np.uint8)
@@ -242,13 +297,13 @@ class Span:
         file = self._resources.temporary_file
         late = [source for source in sources if source.piece.form is Form.REMAINDER]
         if added := [source for source in late if source.share]:
-            add_remainders(rule, _terms(added), len(added), slots, change)
+            add_remainders(rule, terms_of(added), len(added), slots, change)
         if deltas := [source for source in sources if source.piece.form is Form.DELTA]:
-            codec, terms = _in_one_codec(deltas, self._settings.codec, change)
+            codec, terms = in_one_codec(deltas, self._settings.codec, change)
             add_step(rule, codec, terms, len(commit.deltas), slots, change, file)
         # Where workers go on, their deltas hold their own remainders, and the rule picks among those.
         if not commit.deltas and (picked := [source for source in late if not source.share]):
-            add_step(rule, _RAW, _terms(picked), max(round_size, len(picked)), slots, change, file)
+            add_step(rule, _RAW, terms_of(picked), max(round_size, len(picked)), slots, change, file)
 
     def _average_values(self, values: Array, sources: list[Source]) -> None:
         old = values.astype(np.float64)
@@ -274,7 +329,7 @@ class Span:
             alone = number == 0 and self._settings.mode == "rounds"
             values[:] = candidate if alone else np.maximum(values, candidate)
 
-    def _add_rows(self, sources: list[Source], then: Callable[[], Frame]) -> Frame:
+    def _add_rows(self, sources: list[Source], then: Callable[[], list[Frame]]) -> list[Frame]:
         by_tensor = sorted(sources, key=lambda source: source.piece.tensor)
         for index, group in groupby(by_tensor, lambda source: source.piece.tensor):
             tensor = self.tensors[index]
@@ -289,43 +344,16 @@ class Span:
                 values[places[0]] += steps[0]
             else:
                 step = np.concatenate(steps)
-                order = step.argsort()  # by value, for the reason in _by_content
+                order = step.argsort()  # by value, for the reason in by_content
                 np.add.at(values, np.concatenate(places)[order], step[order])
         return then()
 
 
-def _build(patch: Patch, fill: Fill, resources: Resources) -> Frame:
-    frame, data = reserve(patch, resources.allocate)
-    for piece, own in split(patch.pieces, data):
-        fill(piece, own)
-    return frame
-
-
-def _terms(sources: list[Source]) -> Terms:
-    return ((source.read(), source.share) for source in _by_content(sources))
-
-
-def _in_one_codec(sources: list[Source], usual: Codec, like: Array) -> tuple[Codec, Terms]:
-    """A rule takes one codec, so a round that mixes several is decoded for it."""
-    if len({source.piece.codec for source in sources}) == 1:
-        return codec_of(sources[0].piece, usual), _terms(sources)
-
-    def decoded(source: Source) -> Array:
-        values = np.empty_like(like)
-        codec_of(source.piece, usual).decode(source.read(), values)
-        return values.view(np.uint8)
-
-    return _RAW, ((decoded(source), source.share) for source in _by_content(sources))
-
-
-def _by_content(sources: list[Source]) -> list[Source]:
-    """Float addition depends on order. This order depends on neither arrival, ids nor shards."""
-    if len(sources) == 1:
-        return sources
-    keyed = [((source.share, source.read(_SORT_PREFIX_BYTES).tobytes()), source) for source in sources]
-    keyed.sort(key=itemgetter(0))
-    ordered: list[Source] = []
-    for _, pairs in groupby(keyed, itemgetter(0)):
-        tied = [source for _, source in pairs]
-        ordered += tied if len(tied) == 1 else sorted(tied, key=lambda source: digest(source.read()))
-    return ordered
+def _build(patches: list[Patch], fill: Fill, resources: Resources) -> list[Frame]:
+    frames = []
+    for patch in patches:
+        frame, data = reserve(patch, resources.allocate)
+        for piece, own in split(patch.pieces, data):
+            fill(piece, own)
+        frames.append(frame)
+    return frames

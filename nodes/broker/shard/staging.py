@@ -13,6 +13,7 @@ from ....protocol.frames import codec_of, encoded_size, joined, split
 from ....protocol.layout import MAX_MAGNITUDE, Array, Kind, Tensor
 from ....protocol.messages import Form, Piece, Upload
 from ....runtime.options import Settings
+from ....runtime.rules import Iso
 from ....runtime.storage.disk import Extent
 
 _RAW = Raw()
@@ -102,7 +103,14 @@ def check_upload(
             raise _malformed("this state takes no rows")
     if not upload.replace:
         _check_values(upload, tensors, spans, settings.codec)
-    if upload.replace and len(staging.parts) + 1 == staging.expected:
+    if len(staging.parts) + 1 < staging.expected:
+        return
+    if isinstance(settings.rule, Iso) and not staging.is_remainder:
+        # Its step moves a whole band, but a patch has only the chunks that were sent.
+        sent = {index for index, _ in staging.chunks}
+        if len(staging.chunks) != sum(1 for index in sent for _ in tensors[index].chunks(*spans[index])):
+            raise _malformed("it holds only some chunks of a tensor")
+    if upload.replace:
         owned = sum(1 for index, span in spans.items() for _ in tensors[index].chunks(*span))
         if len(staging.chunks) != owned:
             raise _malformed("it replaces only some chunks")

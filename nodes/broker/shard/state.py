@@ -1,7 +1,8 @@
 """One state on one shard: merges in log order, and streams patches to the workers that follow it."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from ....protocol.frames import Frame, encode
@@ -9,6 +10,7 @@ from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspec
 from ....runtime.host import Host, Resources
 from ....runtime.lane import Lane
 from ....runtime.options import resolve
+from ....runtime.rules import Iso
 from ..footprint import Footprint
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
@@ -43,6 +45,7 @@ class ServedState:
         self._budget = budget
         self._state = state
         self._record = record
+        self._resources = resources
         self._stopwatch = resources.stopwatch
         self.settings = resolve(record.definition.options)
         layout = record.definition.layout(shards)
@@ -78,10 +81,22 @@ class ServedState:
                 listeners[outbox] = self._stream_start(outbox, fetch, missing[:-1], whole=False)
             else:
                 others.append((outbox, fetch))
-        self._run(plan, patch, listeners, "merge", park=False)
+        with self._blas_held():
+            self._run(plan, patch, listeners, "merge", park=False)
         for outbox, fetch in others:
             self.serve(outbox, fetch)
         return sum(job.elements for job in plan.jobs)
+
+    @contextmanager
+    def _blas_held(self) -> Iterator[None]:
+        """Until the jobs queued within are done. Otherwise one that ends would free BLAS for the rest."""
+        if not isinstance(self.settings.rule, Iso):
+            yield
+            return
+        held = ExitStack()
+        held.enter_context(self._resources.one_blas_thread())
+        yield
+        self.lane.then(held.close)
 
     def serve(self, outbox: Outbox, fetch: Fetch) -> None:
         version = self._record.version
@@ -163,18 +178,19 @@ class ServedState:
         *,
         park: bool,
     ) -> None:
-        def make(work: Callable[[], Frame]) -> tuple[Frame | FrameOnDisk, float]:
-            frame, seconds = self._stopwatch.timed(work)
-            return self._budget.parked(frame) if park else frame, seconds
+        def make(work: Callable[[], list[Frame]]) -> tuple[list[Frame | FrameOnDisk], float]:
+            frames, seconds = self._stopwatch.timed(work)
+            return [self._budget.parked(frame) if park else frame for frame in frames], seconds
 
-        def done(result: tuple[Frame | FrameOnDisk, float]) -> None:
-            part, seconds = result
+        def done(result: tuple[list[Frame | FrameOnDisk], float]) -> None:
+            parts, seconds = result
             self._stopwatch.charge(phase, seconds)
-            into.parts.append(part)
-            for outbox, start in listeners.items():
-                if len(into.parts) == 1:
-                    start()  # only now, so that one packet and one wake-up serve both
-                outbox.add(into, len(into.parts) - 1)
+            for part in parts:
+                into.parts.append(part)
+                for outbox, start in listeners.items():
+                    if len(into.parts) == 1:
+                        start()  # only now, so that one packet and one wake-up serve both
+                    outbox.add(into, len(into.parts) - 1)
             self._budget.release(into)
 
         self._steps += 1
