@@ -46,7 +46,7 @@ class Transcript:
     def __init__(self, logs: Path, verbose: bool = True) -> None:
         self._logs = logs
         self._verbose = verbose
-        self._complaints: set[str] = set()
+        self._topics_said: set[str] = set()
         self._stderr = Spool(2, logs, lambda error: None)
         # One spool for one file, so that its lines keep their order.
         self._stdout = self._stderr if os.path.sameopenfile(1, 2) else Spool(1, logs, self._stdout_failed)
@@ -57,6 +57,11 @@ class Transcript:
         self._keep(log_file(self._logs, "launcher"), time.strftime("%F %T ").encode() + line)
         if always or self._verbose:
             self._stderr.put(line)
+
+    def say_once(self, topic: str, text: str, always: bool = False) -> None:
+        if topic not in self._topics_said:
+            self._topics_said.add(topic)
+            self.say(text, always)
 
     def worker_output(self, rank: int, output: Output) -> None:
         text = self._keep_lines(output.name, str(rank), output.lines)
@@ -89,14 +94,11 @@ class Transcript:
             with path.open("ab") as file:
                 file.write(text)
         except OSError as error:
-            self._complain_once("logs", f"Cannot write {path}: {error.strerror}. The logs will have gaps.")
+            self.say_once(
+                "logs", f"Cannot write {path}: {error.strerror}. The logs will have gaps.", always=True
+            )
 
     def _stdout_failed(self, error: OSError) -> None:
         if not isinstance(error, BrokenPipeError):  # its reader has seen enough
             text = f"Cannot write to stdout: {error.strerror}. `syncline logs` prints the workers' output."
-            self._complain_once("stdout", text)
-
-    def _complain_once(self, topic: str, text: str) -> None:
-        if topic not in self._complaints:
-            self._complaints.add(topic)
-            self.say(text, always=True)
+            self.say_once("stdout", text, always=True)

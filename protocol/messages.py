@@ -293,13 +293,21 @@ class Given(Struct, frozen=True, omit_defaults=True):
     codec: bool = False
 
 
+class Occasion(IntEnum):
+    """Why a worker syncs. Unless it was just due, the script expects the round to wait for everybody."""
+
+    DUE = 0
+    ASKED = 1
+    CLOSING = 2
+
+
 class Pace(Struct, array_like=True):
     """What a worker under `auto` has measured. Times are in seconds."""
 
     given: Given
     plan: Count  # the number of the one that it follows
     codec: Label  # of this delta, as in a Piece
-    asked_for: bool  # by the script, which then expects the round to wait for everybody
+    occasion: Occasion
     step: Amount
     stride: Annotated[int, Meta(ge=1, le=1000)]  # steps between two chances to sync
     samples: Amount  # in a step
@@ -428,6 +436,9 @@ class Commit(Tagged):
     replace: bool
     deltas: list[Counted]
     holds_back: bool = False  # its patch is lossy
+    closing: list[
+        Count
+    ] = []  # senders whose deltas `iso` only adds: no training follows to mend an overshoot
 
 
 class Remainder(Tagged):

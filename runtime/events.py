@@ -14,6 +14,8 @@ EVENTS_VARIABLE = "SYNCLINE_EVENTS"
 # Set only for the launcher's own brokers. One that a script starts goes on logging to its stderr.
 LOG_VARIABLE = "SYNCLINE_LOG_EVENTS"
 
+AUTO_HINT = "join(..., auto=True) measures the steps and links, and usually reaches a good model sooner."
+
 
 class Listening(Struct, tag=True):
     """A broker has recovered its directory, and serves."""
@@ -40,6 +42,10 @@ class BrokerMissed(Struct, tag=True):
     """A worker has given up on reaching its broker."""
 
 
+class JoinedWithoutAuto(Struct, tag=True):
+    """The launcher then gives `AUTO_HINT`, once for all its workers."""
+
+
 class RoundDone(Struct, tag=True):
     """From a worker of the demo."""
 
@@ -47,7 +53,7 @@ class RoundDone(Struct, tag=True):
     loss: float | None  # JSON has None for what is not finite
 
 
-ProcessEvent = Listening | Stopping | StopDone | LogLine | BrokerMissed | RoundDone
+ProcessEvent = Listening | Stopping | StopDone | LogLine | BrokerMissed | JoinedWithoutAuto | RoundDone
 
 
 def tell_launcher(event: ProcessEvent) -> None:

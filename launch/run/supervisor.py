@@ -198,6 +198,8 @@ class Supervisor:
         match report.event:
             case events.BrokerMissed():
                 self._supervision.missed_broker(process)
+            case events.JoinedWithoutAuto():
+                self._transcript.say_once("auto", events.AUTO_HINT)
             case event if process.is_worker:  # a broker that a script starts is not the run's
                 self._on_event(event)
             case events.LogLine() as line:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 from ...protocol.errors import UsageError
 from ...protocol.fragments import MOST_FRAGMENTS
 from ...protocol.messages import Given
+from ...runtime.events import AUTO_HINT, EVENTS_VARIABLE, JoinedWithoutAuto, tell_launcher
 from ...runtime.net.keys import require_text
 from ...runtime.options import to_wire
 from ..adapters.detect import adapt
@@ -109,4 +110,7 @@ def _check(auto: object, fragments: object) -> None:
 
 @cache
 def _mention_auto() -> None:
-    log.info("join(..., auto=True) measures steps and links, and usually reaches a good model much sooner")
+    if os.environ.get(EVENTS_VARIABLE):
+        tell_launcher(JoinedWithoutAuto())
+    else:
+        log.info(AUTO_HINT)

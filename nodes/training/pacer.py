@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ...protocol.layout import MAX_MAGNITUDE
-from ...protocol.messages import Fragment, Given, Pace, Plan
+from ...protocol.messages import Fragment, Given, Occasion, Pace, Plan
 from .cadence import Cadence
 
 log = logging.getLogger("syncline")
@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     fragment: Fragment | None
     codec: str  # "" is the state's own
     overlap: bool
-    asked_for: bool = False
+    occasion: Occasion = Occasion.DUE
 
 
 class Pacer:
@@ -137,12 +137,13 @@ class Pacer:
             self._was_behind = True
             log.warning(_BEHIND)
 
-    def turn(self, asked_for: bool) -> Turn:
+    def turn(self, occasion: Occasion) -> Turn:
+        """Unless it is just due, a sync takes the whole model, and is waited for."""
         given = self.given
         plan = self._plan
         codec = "" if given.codec or not self._auto else plan.codec if plan else _FIRST_CODEC
-        if asked_for:
-            return Turn(None, codec, overlap=False, asked_for=True)
+        if occasion is not Occasion.DUE:
+            return Turn(None, codec, overlap=False, occasion=occasion)
         overlap = given.overlap
         if overlap is None:
             overlap = self._count > 1 or (plan.overlap if plan else self._auto and not self._is_timed)
@@ -162,7 +163,7 @@ class Pacer:
             self.given,
             self._plan.number if self._plan else 0,
             turn.codec,
-            turn.asked_for,
+            turn.occasion,
             median_low(self._step_seconds or [0.0]),
             self._stride,
             self._samples,

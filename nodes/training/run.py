@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ...protocol.errors import UsageError
-from ...protocol.messages import Given
+from ...protocol.messages import Given, Occasion
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ..adapters.base import Adapter
@@ -129,7 +129,7 @@ class Run:
                 return False
             if due:
                 with suppress(Cancelled):
-                    self._push(can_go_on, asked_for=False)
+                    self._push(can_go_on, Occasion.DUE)
         return due
 
     def sync(self) -> int:
@@ -139,7 +139,7 @@ class Run:
         (stopping,) = self._adapter.any_replica(self._join_if_shaped() and self._links.stopping)
         self._exit_if(stopping)
         self._land(can_go_on=False)
-        self._push(can_go_on=False, asked_for=True)
+        self._push(can_go_on=False, occasion=Occasion.ASKED)
         return self._tally.version
 
     def close(self, wait: bool | None = None) -> None:
@@ -256,9 +256,9 @@ class Run:
         if self._phase is RunPhase.JOINED:
             self._syncer.land(can_go_on)
 
-    def _push(self, can_go_on: bool, asked_for: bool) -> None:
+    def _push(self, can_go_on: bool, occasion: Occasion) -> None:
         if self._phase is RunPhase.JOINED:
-            return self._syncer.push(can_go_on, asked_for)
+            return self._syncer.push(can_go_on, occasion)
         self._tally.merge_alone()
         self._pacer.left(monotonic())
 

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 
 from ...protocol.errors import Error, RefusedError, UsageError
+from ...protocol.messages import Occasion
 from ..adapters.base import Adapter, Arrays
 from ..worker.calls import Steps
 from ..worker.state import OpenState
@@ -54,13 +55,12 @@ class Syncer:
             finally:
                 self._note_time(began)
 
-    def push(self, can_go_on: bool, asked_for: bool) -> None:
-        """A sync that the script `asked_for` takes the whole model, and is waited for."""
+    def push(self, can_go_on: bool, occasion: Occasion) -> None:
         began = monotonic()
         if self._adapter.replicated:
             self._pacer.pin()
         self._pacer.follow(self._state.inflight.plan, self._tally.version)
-        turn = self._pacer.turn(asked_for)
+        turn = self._pacer.turn(occasion)
         only = self._state.fragments.tensors(turn.fragment) if turn.fragment else None
         syncing = partial(self._syncing, self._tally.take_loss(), turn, only)
         try:
@@ -85,7 +85,7 @@ class Syncer:
         if self._tally.has_unsent or self._thread.block(
             self._state.has_changed(self._model.read(self._tally.all_steps))
         ):
-            self.push(can_go_on, asked_for=True)
+            self.push(can_go_on, Occasion.CLOSING)
 
     def _hand_over(self) -> None:
         """For a sibling that closes: other workers may end this state before this run is closed."""

@@ -7,6 +7,7 @@ from support.statuses import HOSTILE, status_of, worker_status
 
 from syncline.launch.status_view import loss_curve, render
 from syncline.launch.terminal import show_bytes, show_duration
+from syncline.protocol.status import PlanStatus
 
 
 def shown(status, width=200, **options):
@@ -31,6 +32,15 @@ def test_the_view_gives_each_state_worker_and_shard_its_figures():
         "rank 0 on box 3.0 75% - - 1.0 25% - -",
         "waiting up to 9 s for rank 0 on box",
     } <= set(lines)
+
+
+def test_the_view_says_what_auto_chose_what_limits_it_and_how_much_time_is_training():
+    workers = [worker_status(0), worker_status(1, HOSTILE)]
+    workers[0].training_share = 0.97
+    plan = PlanStatus(0.62, 12.4, 4, True, "the links", [HOSTILE])
+    text = shown(status_of(workers, auto=plan))
+    assert "auto every 0.6 s (12 steps), 4 fragments limited by the links training 97% of the time" in squeezed(text)
+    assert "too slow to wait for: " in text and text.replace("\n", "").isprintable()
 
 
 def test_a_narrow_terminal_loses_columns_and_keeps_a_worker_on_one_line():

@@ -86,11 +86,15 @@ class Forecaster:
         """Elements each way, for each part. A worker sends all of it, and a shard takes its own from each."""
         return [float(max(load.sum(), workers * load.max())) for load in self._fragments.loads(count)]
 
-    def bytes_of(self, way: Way, workers: int, index: int | None = None) -> float:
-        """Up and then down, of one part or of the average one."""
+    def bytes_of(self, way: Way, workers: int, index: int | None = None, missed: int = 0) -> float:
+        """Up and then down, of one part or of the average one.
+
+        A worker that has `missed` versions downloads their patches too, or the state if that is smaller.
+        """
         carried = self._carried(way.fragments, workers)
         elements = sum(carried) / len(carried) if index is None else carried[index]
-        return max(1.0, elements * _both_ways(make_codec(way.codec) if way.codec else self._own))
+        width = _both_ways(make_codec(way.codec) if way.codec else self._own)
+        return max(1.0, elements * (width + min(missed * width / 2, 4 * way.fragments)))
 
     def work_of(self, fragments: int) -> float:
         """In elements."""

@@ -9,7 +9,7 @@ from statistics import median, median_low
 from msgspec import structs
 
 from ....protocol.fragments import Fragments
-from ....protocol.messages import Given, Pace, Plan, Push
+from ....protocol.messages import Given, Occasion, Pace, Plan, Push
 from ....runtime.options import Settings
 from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Speeds, Team, Way
 
@@ -73,6 +73,7 @@ class Planner:
         self._merging = merging
         self._workers: dict[int, _Measured] = {}
         self._timed: set[int] = set()  # workers that keep an interval of their own
+        self._replicas: set[int] = set()  # of DDP, which must all land the same versions
         self._warned_of_a_mixture = False
         self._number = 0
         self._cycles = 0.0  # how often the whole state has been merged
@@ -95,6 +96,8 @@ class Planner:
     def _measure(self, sender: int, pace: Pace) -> None:
         worker = self._workers.setdefault(sender, _Measured(pace))
         worker.pace = pace
+        if pace.stride > 1:
+            self._replicas.add(sender)
         if (last := worker.last) and last.seq == pace.seq:
             fixed = 2 * pace.round_trip + self._merge_seconds / last.fragments
             transit = max(0.0, pace.transit - last.held)
@@ -105,6 +108,7 @@ class Planner:
     def forget(self, sender: int) -> None:
         self.behind.discard(sender)
         self._timed.discard(sender)
+        self._replicas.discard(sender)
         if self._workers.pop(sender, None):
             self._rounds_left = min(self._rounds_left, 1)
         if not self._workers:
@@ -114,12 +118,16 @@ class Planner:
         return self._workers[sender].pace.training if sender in self._workers else None
 
     def sets_the_pace(self, push: Push) -> bool:
-        """Whether rounds may leave slow workers behind: only where no script has fixed an interval."""
-        return push.pace is not None and not self._timed
+        """Whether rounds may leave slow workers behind."""
+        return push.pace is not None and not self._waits_for_all
+
+    @property
+    def _waits_for_all(self) -> bool:
+        return bool(self._timed or self._replicas)
 
     def patience(self, push: Push) -> float:
         """How long this delta's round waits for the last workers, once most have pushed."""
-        if push.pace is None or push.pace.asked_for:
+        if push.pace is None or push.pace.occasion is not Occasion.DUE:
             return math.inf
         if self.forecast is None:
             return max(_LEAST_PATIENCE_SECONDS, _FIRST_PATIENCE_STEPS * push.pace.step)
@@ -132,9 +140,9 @@ class Planner:
             if push.pace and (worker := self._workers.get(push.sender)):
                 index, count = structs.astuple(push.fragment) if push.fragment else (0, 1)
                 codec = push.pace.codec if push.pace.codec in CODEC_DOUBLINGS else ""
-                size = self._forecaster.bytes_of(Way(count, codec, True), len(held), index)
-                missed = max(0, version - push.computed_at)  # it downloads those patches too
-                worker.last = _Committed(push.seq, count, size * (1 + missed / 2), max(0.0, seconds))
+                missed = max(0, version - push.computed_at)
+                size = self._forecaster.bytes_of(Way(count, codec, True), len(held), index, missed)
+                worker.last = _Committed(push.seq, count, size, max(0.0, seconds))
         self._cycles += 1 / count
         self._rounds_left -= 1
         if self._rounds_left <= 0:
@@ -178,7 +186,7 @@ class Planner:
         self._merged.append((self._cycles, self._merging()))
         given = self._given()
         merge = self._merge_seconds
-        teams = [list(speeds)] if self._timed else _teams(speeds)
+        teams = [list(speeds)] if self._waits_for_all else _teams(speeds)
         options = []
         for senders in teams:
             team = Team([speeds[sender] for sender in senders], samples)

@@ -19,6 +19,7 @@ from ....protocol.messages import (
     Finish,
     Inspected,
     Notice,
+    Occasion,
     Order,
     Push,
     Receipt,
@@ -127,10 +128,10 @@ class LedState:
             return
         if (offer := self._offer(push.sender, push.seq)) is None:
             return
-        is_stale = offer.push is None and self._is_stale(push)
-        offer.push = push
         if notice := self.planner.hear(push):
             self.roster.tell(push.sender, Notice(notice))
+        is_stale = offer.push is None and self._is_stale(push)
+        offer.push = push
         if push.sketch:
             compare_sketches(self.roster, sender, push.sketch)
         if push.sender in self.schedule.held:
@@ -147,7 +148,7 @@ class LedState:
 
     def _is_stale(self, push: Push) -> bool:
         """A worker that was away loses a delta. One that is always this far behind is merely slow."""
-        if push.computed_at == NO_VERSION:
+        if push.computed_at == NO_VERSION or self.planner.sets_the_pace(push):  # there it only fades
             return False
         lag = self.record.version - push.computed_at
         allowed = STALE_ROUNDS * (max(1, len(self.record.members)) if self.settings.mode == "async" else 1)
@@ -249,7 +250,8 @@ class LedState:
             serves += [serve for push in pushes for serve in self._serves(push)]
             replace = any(push.replace for push in pushes)
             holds_back = bool(pushes) and not (replace or self.settings.codec.lossless)
-            commit = Commit(self.key, version, weight, replace, deltas, holds_back)
+            closing = [push.sender for push in pushes if push.pace and push.pace.occasion is Occasion.CLOSING]
+            commit = Commit(self.key, version, weight, replace, deltas, holds_back, closing)
             self._log.append(commit, serves if shares is versions[-1] else None)
             for push in pushes:
                 self._answer(push, self.record.receipts[push.sender])

@@ -45,7 +45,11 @@ def step_band(
         own = slice(piece.start - origin, piece.stop - origin)
         if late := [source for source in sources if source.piece.form is Form.REMAINDER]:
             add_remainders(in_round(rule, before), terms_of(late), len(late), [velocity[own]], change[own])
-        if deltas := [source for source in sources if source.piece.form is Form.DELTA]:
+        deltas = [source for source in sources if source.piece.form is Form.DELTA]
+        if last := [source for source in deltas if source.closing]:
+            codec, terms = in_one_codec(last, usual, change[own])
+            codec.add_sum(terms, len(last), change[own], 1.0)
+        if deltas := [source for source in deltas if not source.closing]:
             rounds[0] = before + 1
             codec, terms = in_one_codec(deltas, usual, change[own])
             if not tensor.tile:

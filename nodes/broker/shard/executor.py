@@ -250,6 +250,7 @@ class Shard:
         index = self.index
         sources: list[Source] = []
         used = []
+        closing = set(commit.closing)
         for delta in [*commit.deltas, *self.ledger.states[commit.state].remainders]:
             if staging := self._stagings.pop((commit.state, delta.sender, delta.seq), None):
                 used.append(staging)
@@ -259,7 +260,7 @@ class Shard:
                         f"Shard {index} lacks a delta of version {commit.version}, so its history is "
                         "incomplete. Start it on the directory that it last used."
                     )
-                sources += staging.sources(delta.share)
+                sources += staging.sources(delta.share, delta.sender in closing)
         self.ledger.apply(logged)
         if state.takes_part:
             self.merged_elements += state.merge(commit, sources, readers)

@@ -44,6 +44,7 @@ class Source(NamedTuple):
     part: Part
     offset: int
     share: float
+    closing: bool = False  # as in its Commit
 
     def read(self, most: int | None = None) -> Array:
         return self.part.read(self.offset, min(self.piece.size, most or self.piece.size))
@@ -66,11 +67,11 @@ class Staging:
     def complete(self) -> bool:
         return len(self.parts) == self.expected
 
-    def sources(self, share: float) -> Iterator[Source]:
+    def sources(self, share: float, closing: bool) -> Iterator[Source]:
         for _, part in sorted(self.parts.items()):
             offset = 0
             for piece in part.pieces:
-                yield Source(piece, part, offset, share)
+                yield Source(piece, part, offset, share, closing)
                 offset += piece.size
 
 

@@ -220,3 +220,9 @@ def test_a_detached_run_outlives_its_terminal_and_is_found_and_stopped():
 
 def test_a_detached_run_that_cannot_start_says_why():
     assert "there is no missing.py" in complaint(cli("run", "--detach", "missing.py"), 2)
+
+
+def test_a_run_without_auto_hears_of_it_once(tmp_path):
+    (tmp_path / "plain.py").write_text("import numpy, syncline\nsyncline.join({'w': numpy.ones(2)}).close()")
+    result = cli("run", "-n", 2, "plain.py")
+    assert (succeeded(result) + result.stderr).count("auto=True") == 1

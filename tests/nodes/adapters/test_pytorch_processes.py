@@ -31,10 +31,17 @@ REPLICAS = """
 
     rank = syncline.rank()
     torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-    for name, every, overlap in [("steps", 5, False), ("time", "20ms", False), ("overlap", "20ms", True)]:
+    ways = {
+        "steps": {"every": 5},
+        "time": {"every": "20ms"},
+        "overlap": {"every": "20ms", "overlap": True},
+        "fragments": {"every": 5, "fragments": 2},
+        "auto": {"auto": True, "rule": "mean", "codec": "q4"},
+    }
+    for name, way in ways.items():
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        with syncline.join(model, name=name, every=every, overlap=overlap) as run:
+        with syncline.join(model, name=name, **way) as run:
             synced = []
             while run.samples < 100:
                 optimizer.zero_grad()
@@ -72,7 +79,7 @@ def two_replicas(script, tmp_path, monkeypatch):
 def test_ddp_replicas_sync_at_the_same_steps_and_drop_the_wrappers_prefix(tmp_path, monkeypatch):
     with two_replicas(REPLICAS, tmp_path, monkeypatch) as (hub, first, second):
         assert first.output() == second.output()
-        for name in ("steps", "time", "overlap"):
+        for name in ("steps", "time", "overlap", "fragments", "auto"):
             final = hub.pull(name)
             assert sorted(final) == ["bias", "weight"]
             assert final["bias"][0] == pytest.approx(1, abs=0.01)
