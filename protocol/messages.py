@@ -318,7 +318,7 @@ class Pace(Struct, array_like=True):
     work: Amount  # and this long on the training thread
 
 
-class Plan(Tagged):
+class SyncPlan(Tagged):
     """How a worker under `auto` is to sync from now on."""
 
     sender: Count
@@ -498,6 +498,6 @@ Message = (
     Hello | Welcome | Ping | Bye
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
-    | Upload | Patch | Fetch | Push | Plan | Skip | Receipt | Begin
+    | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
     | Logged | Order | Staged | Inspected
 )  # fmt: skip

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ...protocol.layout import MAX_MAGNITUDE
-from ...protocol.messages import Fragment, Given, Occasion, Pace, Plan
+from ...protocol.messages import Fragment, Given, Occasion, Pace, SyncPlan
 from .cadence import Cadence
 
 log = logging.getLogger("syncline")
@@ -52,7 +52,7 @@ class Pacer:
         )
         self._most = 1  # fragments
         self._stride = 1
-        self._plan: Plan | None = None
+        self._plan: SyncPlan | None = None
         self._count = 1
         self._index = 0
         self._syncs = 0
@@ -112,7 +112,7 @@ class Pacer:
 
     # Syncs
 
-    def follow(self, plan: Plan | None, version: int) -> None:
+    def follow(self, plan: SyncPlan | None, version: int) -> None:
         """Between syncs."""
         if plan is None or plan is self._plan:
             return

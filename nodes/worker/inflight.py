@@ -29,7 +29,7 @@ class InFlight:
         self.seq = 0
         self.failure: Error | None = None
         self.delta: Delta | None = None
-        self.plan: m.Plan | None = None
+        self.plan: m.SyncPlan | None = None
         self._downloads: list[Download] = []
         links.openings[sender] = self
 

@@ -33,7 +33,7 @@ class Opening(Protocol):
     """One opening of a state."""
 
     failure: Error | None
-    plan: m.Plan | None
+    plan: m.SyncPlan | None
     shards: Collection[int]  # those that hold a part of it
 
     def resumption(self) -> m.Resume: ...
@@ -244,7 +244,7 @@ class Links:
         elif isinstance(message, m.Receipt):
             if opening := self.openings.get(message.sender):
                 opening.settle(message)
-        elif isinstance(message, m.Plan):
+        elif isinstance(message, m.SyncPlan):
             if opening := self.openings.get(message.sender):
                 opening.plan = message
         elif isinstance(message, m.Request):

@@ -39,7 +39,10 @@ def test_the_view_says_what_auto_chose_what_limits_it_and_how_much_time_is_train
     workers[0].training_share = 0.97
     plan = PlanStatus(0.62, 12.4, 4, True, "the links", [HOSTILE])
     text = shown(status_of(workers, auto=plan))
-    assert "auto every 0.6 s (12 steps), 4 fragments limited by the links training 97% of the time" in squeezed(text)
+    assert (
+        "auto every 0.6 s (12 steps), 4 fragments limited by the links training 97% of the time"
+        in squeezed(text)
+    )
     assert "too slow to wait for: " in text and text.replace("\n", "").isprintable()
 
 

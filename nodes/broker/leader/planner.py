@@ -9,7 +9,7 @@ from statistics import median, median_low
 from msgspec import structs
 
 from ....protocol.fragments import Fragments
-from ....protocol.messages import Given, Occasion, Pace, Plan, Push
+from ....protocol.messages import Given, Occasion, Pace, Push, SyncPlan
 from ....runtime.options import Settings
 from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Speeds, Team, Way
 
@@ -133,7 +133,7 @@ class Planner:
             return max(_LEAST_PATIENCE_SECONDS, _FIRST_PATIENCE_STEPS * push.pace.step)
         return max(_LEAST_PATIENCE_SECONDS, self.forecast.interval / 2)
 
-    def after_round(self, held: list[tuple[Push, float]], version: int, samples: float) -> list[Plan]:
+    def after_round(self, held: list[tuple[Push, float]], version: int, samples: float) -> list[SyncPlan]:
         """Takes the round's pushes with how long each waited, and the state before it. Gives the news."""
         count = 1
         for push, seconds in held:
@@ -149,7 +149,7 @@ class Planner:
             self._judge(samples)
         return [plan for push, _ in held if (plan := self._news_for(push))]
 
-    def _news_for(self, push: Push) -> Plan | None:
+    def _news_for(self, push: Push) -> SyncPlan | None:
         """The plan, if this push's sender lacks it."""
         if not (push.pace and (chosen := self.forecast) and (worker := self._workers.get(push.sender))):
             return None
@@ -158,7 +158,7 @@ class Planner:
             return None
         worker.plan = self._number
         way = chosen.way
-        return Plan(
+        return SyncPlan(
             push.sender,
             self._number,
             way.fragments,

@@ -119,13 +119,12 @@ def test_only_a_fragments_own_tensors_are_copied_to_and_from_the_device(hub, mon
     model = nn.ParameterList(nn.Parameter(away(torch.zeros(4, 4))) for _ in range(4))
     copied = []
     copy_all = pytorch.copy_all
-    with hub.join(model, every=4, fragments=4, codec="raw") as run:
-        with monkeypatch.context() as patched:
-            patched.setattr(pytorch, "copy_all", lambda *pair: (copied.append([*pair[0]]), copy_all(*pair)))
-            for _ in range(4):
-                for weight in model:
-                    weight.data += 1
-                run.step()
+    with hub.join(model, every=4, fragments=4, codec="raw") as run, monkeypatch.context() as patched:
+        patched.setattr(pytorch, "copy_all", lambda *pair: (copied.append([*pair[0]]), copy_all(*pair)))
+        for _ in range(4):
+            for weight in model:
+                weight.data += 1
+            run.step()
     assert copied == [[name] for name in "0001112223"]  # to send it, to land it, and back
     assert all(weight.eq(4).all() for weight in model)
 
