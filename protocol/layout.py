@@ -138,6 +138,7 @@ class Layout:
         self.by_name = {tensor.name: tensor for tensor in self.tensors}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         self.elements = sum(tensor.size for tensor in self.tensors)
+        self.traffic = self.elements * (10 if tiled else 1)  # a tiled state is likely to sync every few steps
         self.has_narrow = any(tensor.narrow for tensor in self.tensors)
         self.float_sizes = {t.master.itemsize for t in self.tensors if t.kind is not Kind.EXACT}
         # For each shard that takes part: tensor index -> (start, stop). Shard 0 always takes part.

@@ -45,8 +45,11 @@ class Adapter(ABC):
         """Called once, before the first `read`: refuse what cannot be trained, and fix what travels."""
 
     @abstractmethod
-    def read(self, only: Collection[str] | None = None) -> Arrays:
-        """The tensors that travel, or some: the model's own memory, or copies that `write` puts back."""
+    def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
+        """The tensors that travel, or some: the model's own memory, or copies that `write` puts back.
+
+        `again` says that the script has not run since the last call, so the model need not be checked.
+        """
 
     @abstractmethod
     def tensors(self) -> Mapping[str, Any]:
@@ -141,7 +144,7 @@ class DictAdapter(Adapter):
     def tensors(self) -> Arrays:
         return {name: array for name, array in self.model.items() if isinstance(array, np.ndarray)}
 
-    def read(self, only: Collection[str] | None = None) -> Arrays:
+    def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
         arrays, aliases = self._distinct()
         if changed := aliases.items() ^ self.aliases.items():
             raise retied_error(*min(changed))

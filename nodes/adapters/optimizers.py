@@ -226,6 +226,8 @@ class Copies:
 
     def hold(self, names: Collection[str]) -> None:
         """These tensors of the model are about to be moved."""
+        if not self._found and self._adapter.weights and self._adapter.weights[0] not in names:
+            return  # a search in each interval is enough, and with fragments there would be several
         befores: dict[str, Any] = {}
         moves = []
         for copy, name, weight in self.look():

@@ -50,7 +50,8 @@ class TorchAdapter(Adapter):
         super().__init__(model)
         self._names: list[str] = []  # those that travel
         self._unaveraged: set[str] = set()  # the frozen ones that `include` could not make travel
-        self._looked_up: Tensors | None = None  # from `read` to `write`
+        self._looked_up: Tensors | None = None  # from `read` to `release`
+        self._checked: Tensors = {}  # those of them that travel
         self._on_device: Tensors = {}  # and whatever else numpy cannot view
         self._on_host: Tensors = {}
         self._loads: Loads | None = None
@@ -111,19 +112,19 @@ class TorchAdapter(Adapter):
     def how_to_send(self, name: str) -> str:
         return _NOT_AVERAGED if name in self._unaveraged else super().how_to_send(name)
 
-    def read(self, only: Collection[str] | None = None) -> Arrays:
-        self._looked_up = None
-        found, _ = tensors_of(self.model)
-        tensors = self._travelling(found)
-        away = {name: t for name, t in tensors.items() if not t.is_cpu or is_lazy_view(t)}
-        if away.keys() != self._on_host.keys():
-            self._on_host = host_copies(away)
-        self._on_device = {name: tensor for name, tensor in away.items() if only is None or name in only}
+    def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
+        if not again:
+            self._looked_up = None
+            found, _ = tensors_of(self.model)
+            self._checked = self._travelling(found)
+            away = {name: t for name, t in self._checked.items() if not t.is_cpu or is_lazy_view(t)}
+            if away.keys() != self._on_host.keys():
+                self._on_host = host_copies(away)
+            self._looked_up = found
+        wanted = among(self._checked, only)
+        self._on_device = {name: tensor for name, tensor in wanted.items() if name in self._on_host}
         copy_all(self._on_device, self._on_host)
-        self._looked_up = found
-        return {
-            name: as_numpy(plain(tensor)) for name, tensor in among(tensors | self._on_host, only).items()
-        }
+        return {name: as_numpy(plain(self._on_host.get(name, tensor))) for name, tensor in wanted.items()}
 
     def write(self) -> None:
         copy_all({name: self._on_host[name] for name in self._on_device}, self._on_device)
@@ -131,6 +132,8 @@ class TorchAdapter(Adapter):
 
     def release(self) -> None:
         self._looked_up = None
+        self._checked = {}
+        self._on_device = {}
 
     def load(self, values: Mapping[str, NDArray[Any]]) -> None:
         _refuse_sharded(self.model)

@@ -67,7 +67,7 @@ class SklearnAdapter(Adapter):
         # Always compared: a row of coef_ means nothing without its class.
         return {"classes": self._joined_labels} if self._joined_labels else {}
 
-    def read(self, only: Collection[str] | None = None) -> Arrays:
+    def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
         arrays = _arrays(self.model)
         _compare_labels("At join() this estimator had", self._joined_labels, arrays)
         for name in arrays.keys() - self.excluded if only is None else arrays.keys() & only:

@@ -1,6 +1,7 @@
 """The script's model, as a run lends it out and takes it back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from ..adapters.base import Adapter, Arrays
 from ..adapters.optimizers import Copies
@@ -23,6 +24,7 @@ class JoinedModel:
         self._copies = Copies(optimizers, adapter)
         self._looks_left = _FIRST_STEPS if optimizers else 0
         self.checks = Checks(adapter, arrays, frozen, self._copies)
+        self._is_seen = False  # in this visit
         self.wants_step = False  # a plain attribute, since every step reads it
         self._copies.hold(arrays)
 
@@ -32,6 +34,7 @@ class JoinedModel:
         self._adapter.watch_loads()
         self.checks.note_joined(version)
         self._note_left(arrays)
+        self._adapter.release()
 
     def step(self) -> None:
         """Needed only while `wants_step`."""
@@ -41,16 +44,25 @@ class JoinedModel:
         self.checks.step()
         self.wants_step = bool(self._looks_left) or self.checks.wants_step
 
+    @contextmanager
+    def visit(self) -> Iterator[None]:
+        """The script does not run inside this, so one look at its model serves every `read` and `lend`."""
+        self._is_seen = False
+        try:
+            yield
+        finally:
+            self._adapter.release()
+
     def read(self, steps: int, only: Collection[str] | None = None) -> Arrays:
         """For a call that leaves the arrays as they are. `steps` are all that the run has counted."""
-        arrays = self._adapter.read(only)
-        self.checks.found(arrays, steps)
-        self._adapter.release()
+        arrays = self._adapter.read(only, again=self._is_seen)
+        if not self._is_seen:
+            self.checks.found(arrays, steps)
+            self._is_seen = True
         return arrays
 
     def lend(self, steps: int, only: Collection[str] | None = None) -> Arrays:
-        arrays = self._adapter.read(only)
-        self.checks.found(arrays, steps)
+        arrays = self.read(steps, only)
         self._copies.hold(arrays)
         return arrays
 
@@ -61,6 +73,5 @@ class JoinedModel:
         self._note_left(arrays)
 
     def _note_left(self, arrays: Arrays) -> None:
-        self._adapter.release()
         self.checks.left(arrays)
         self.wants_step = bool(self._looks_left) or self.checks.wants_step

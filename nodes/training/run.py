@@ -7,7 +7,6 @@ import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic
@@ -15,7 +14,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ...protocol.errors import UsageError
-from ...protocol.messages import Given, Occasion
+from ...protocol.messages import Given
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ..adapters.base import Adapter
@@ -121,15 +120,9 @@ class Run:
             arrived = not pending
         if due or stopping or arrived:
             self._exit_if(stopping)
-            can_go_on = not self._adapter.replicated
-            # Either wait may be cancelled, out of a deadlock. The sync then lands at a later step.
-            try:
-                self._land(can_go_on)
-            except Cancelled:
-                return False
-            if due:
-                with suppress(Cancelled):
-                    self._push(can_go_on, Occasion.DUE)
+            if self._phase is RunPhase.JOINED:
+                return self._syncer.advance(due)
+            self._sync_alone()
         return due
 
     def sync(self) -> int:
@@ -138,8 +131,10 @@ class Run:
             raise self._closed_error()
         (stopping,) = self._adapter.any_replica(self._join_if_shaped() and self._links.stopping)
         self._exit_if(stopping)
-        self._land(can_go_on=False)
-        self._push(can_go_on=False, occasion=Occasion.ASKED)
+        if self._phase is RunPhase.JOINED:
+            self._syncer.sync()
+        else:
+            self._sync_alone()
         return self._tally.version
 
     def close(self, wait: bool | None = None) -> None:
@@ -252,13 +247,7 @@ class Run:
             log.warning("the run was stopped, at version %d", self._tally.version)
             raise SystemExit(0)
 
-    def _land(self, can_go_on: bool) -> None:
-        if self._phase is RunPhase.JOINED:
-            self._syncer.land(can_go_on)
-
-    def _push(self, can_go_on: bool, occasion: Occasion) -> None:
-        if self._phase is RunPhase.JOINED:
-            return self._syncer.push(can_go_on, occasion)
+    def _sync_alone(self) -> None:
         self._tally.merge_alone()
         self._pacer.left(monotonic())
 

@@ -8,7 +8,7 @@ from time import monotonic
 from ...protocol.errors import Error, RefusedError, UsageError
 from ...protocol.messages import Occasion
 from ..adapters.base import Adapter, Arrays
-from ..worker.calls import Steps
+from ..worker.calls import Cancelled, Steps
 from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .model import JoinedModel
@@ -42,7 +42,28 @@ class Syncer:
         self._pacer = pacer
         self.sibling = Sibling(state, self._hand_over)
 
-    def land(self, can_go_on: bool) -> None:
+    def advance(self, due: bool) -> bool:
+        """After a step: land what is in flight, and begin the next sync if it is `due`. False if it did not.
+
+        Either wait may be cancelled, out of a deadlock. The sync then lands at a later step.
+        """
+        can_go_on = not self._adapter.replicated
+        with self._model.visit():
+            try:
+                self._land(can_go_on)
+            except Cancelled:
+                return False
+            if due:
+                with suppress(Cancelled):
+                    self._push(can_go_on, Occasion.DUE)
+        return due
+
+    def sync(self) -> None:
+        with self._model.visit():
+            self._land(can_go_on=False)
+            self._push(can_go_on=False, occasion=Occasion.ASKED)
+
+    def _land(self, can_go_on: bool) -> None:
         """Apply the sync that is in flight, waiting for it if need be."""
         base = self._state.base
         while base.is_moving:
@@ -55,7 +76,7 @@ class Syncer:
             finally:
                 self._note_time(began)
 
-    def push(self, can_go_on: bool, occasion: Occasion) -> None:
+    def _push(self, can_go_on: bool, occasion: Occasion) -> None:
         began = monotonic()
         if self._adapter.replicated:
             self._pacer.pin()
@@ -72,25 +93,26 @@ class Syncer:
             self._note_time(began)
             self._pacer.left(monotonic())
         if not turn.overlap:
-            self.land(can_go_on)
+            self._land(can_go_on)
 
     def end(self, peers: int, can_go_on: bool) -> None:
         """It can be called again after a cancellation."""
-        self._push_the_rest(can_go_on)
-        self._with_arrays(partial(self._state.finish, peers=peers), can_go_on and peers > 0, afresh=True)
+        with self._model.visit():
+            self._push_the_rest(can_go_on)
+            self._with_arrays(partial(self._state.finish, peers=peers), can_go_on and peers > 0, afresh=True)
 
     def _push_the_rest(self, can_go_on: bool) -> None:
         """A change with no step counted leaves too, and weighs what it would in `sync`."""
-        self.land(can_go_on)
+        self._land(can_go_on)
         if self._tally.has_unsent or self._thread.block(
             self._state.has_changed(self._model.read(self._tally.all_steps))
         ):
-            self.push(can_go_on, Occasion.CLOSING)
+            self._push(can_go_on, Occasion.CLOSING)
 
     def _hand_over(self) -> None:
         """For a sibling that closes: other workers may end this state before this run is closed."""
         if not self._adapter.replicated:  # replicas sync together or not at all
-            with suppress(Error):  # this run's own next call meets it again
+            with suppress(Error), self._model.visit():  # this run's own next call meets it again
                 self._push_the_rest(can_go_on=False)
                 self._with_arrays(self._state.hand_over, can_go_on=False)
 

@@ -90,7 +90,7 @@ class Transfers:
     # Receiving
 
     def replica(self, arrays: list[Array] | None = None, version: int = m.NO_VERSION) -> Replica:
-        self._links.host.load_kernels(self._layout.elements, self._layout.float_sizes)
+        self._links.host.load_kernels(self._layout.traffic, self._layout.float_sizes)
         return Replica(self._layout, self._codec, self.lane, arrays, version)
 
     def catch_up(self, replica: Replica) -> Steps[None]:

@@ -57,7 +57,7 @@ class ServedState:
         self.patch_bytes = 0
         self._whole: Outgoing | None = None  # the newest version's values, once made; this is one of its uses
         self._steps = 0
-        resources.load_kernels(layout.elements, layout.float_sizes)
+        resources.load_kernels(layout.traffic, layout.float_sizes)
 
     def merge(self, commit: Commit, sources: list[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""

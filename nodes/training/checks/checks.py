@@ -89,7 +89,7 @@ class Checks:
     def found(self, arrays: Arrays, steps: int) -> None:
         interval = self._history.interval_to(self._reader.read(arrays), steps - self._steps)
         loaded = self._adapter.loaded_by_script()
-        if not (interval.steps or interval.length or loaded):  # as between a landing and the next push
+        if not (interval.steps or interval.length or loaded):
             return
         self._steps = steps
         # DDP replicas take the same steps on purpose, so the first speaks for them all.
@@ -106,7 +106,7 @@ class Checks:
         self._history.add(interval)
 
     def left(self, arrays: Arrays) -> None:
-        self._history.leave_at(self._reader.read(arrays))
+        self._history.leave_at(self._reader.read(arrays, self._history.loaded))
         self._outdated.note_moved()
 
     def take_sketch(self) -> list[float]:

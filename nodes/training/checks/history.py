@@ -29,21 +29,25 @@ class WeightReader:
         names = [names[index] for index in positions(len(names), _TENSORS)]
         self._count = _VALUES // max(1, len(names))
         self._places = {name: positions(arrays[name].size, self._count) for name in names}
+        self._size = sum(map(len, self._places.values()))
         self._shapes = {name: tensors[name].shape for name in names}
         self.epsilon = max((adapter.operations.epsilon(floats(tensors[name])) for name in names), default=0.0)
         self.pick()  # so that a step finds the places on the device already
 
-    def read(self, arrays: Arrays) -> Sample:
-        """What a fragment's arrays lack comes from the model."""
+    def read(self, arrays: Arrays, earlier: Sample | None = None) -> Sample:
+        """What a fragment's arrays lack is as it was `earlier`, or else comes from the model."""
         operations = self._adapter.operations
-        tensors = {} if self._places.keys() <= arrays.keys() else self._adapter.tensors()
-        parts = [
-            arrays[name].flat[places]
-            if name in arrays
-            else operations.fetch(operations.pick(operations.floats(tensors[name]), self._count))
-            for name, places in self._places.items()
-        ]
-        return np.concatenate(parts, dtype=np.float64, casting="unsafe") if parts else np.empty(0)
+        values = np.empty(self._size) if earlier is None else earlier.copy()
+        start = 0
+        for name, places in self._places.items():
+            own = values[start : start + len(places)]
+            start += len(places)
+            if name in arrays:
+                np.copyto(own, arrays[name].flat[places], casting="unsafe")
+            elif earlier is None:
+                view = operations.floats(self._adapter.tensors()[name])
+                own[:] = operations.fetch(operations.pick(view, self._count))
+        return values
 
     def at_a_bound(self, values: Sample) -> NDArray[np.bool_]:
         """Which values clipping may have set: a tensor's least or greatest, of a size that others share."""
