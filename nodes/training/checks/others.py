@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ...adapters.base import Adapter
+from ...adapters.holdings import Holdings
 from ...adapters.instances import instances, subclasses
 from ...adapters.operations import Sample
 from ...adapters.optimizers import holds_copies, minimizes_in_a_step, sample_weights
@@ -43,6 +44,10 @@ class OtherOptimizers:
     def any_minimizes_in_a_step(self) -> bool:
         """Of these and the given ones."""
         return any(minimizes_in_a_step(each, self._adapter) for each in (*self._given, *self._alive()))
+
+    def of_the_model(self) -> list[object]:
+        tensors = self._adapter.tensors()
+        return [each for each in self._alive() if Holdings([each], tensors, self._adapter.operations).order]
 
     def _alive(self) -> Iterator[object]:
         if self._found is None:
