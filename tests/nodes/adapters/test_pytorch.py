@@ -133,7 +133,7 @@ def test_a_batchnorm_variance_is_averaged_not_extrapolated(hub, device):
     np.testing.assert_allclose(together(worker), 0.1, rtol=1e-6)
 
 
-@pytest.mark.parametrize("codec", ["raw", "bf16", "f16", "q16", "q8", "q4", "q2", "topk"])
+@pytest.mark.parametrize("codec", ["raw", "bf16", "f16", "q16", "q8", "q4", "q2", "topk", "n2", "n3"])
 def test_odd_shapes_and_every_dtype_are_kept_and_integers_are_exact(hub, device, codec):
     floats = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 

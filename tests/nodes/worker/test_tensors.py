@@ -116,7 +116,9 @@ async def train(shards, codec, rule):
     return [{name: array.tobytes() for name, array in arrays.items()} for arrays in (*shared, *own)]
 
 
-@pytest.mark.parametrize("codec, rule", [("raw", "mean"), ("q4", "diloco"), ("topk", "median")])
+@pytest.mark.parametrize(
+    "codec, rule", [("raw", "mean"), ("q4", "diloco"), ("topk", "median"), ("n2", "diloco"), ("n3", "mean")]
+)
 async def test_one_shard_and_four_give_the_same_bits(codec, rule):
     one, four = await train(1, codec, rule), await train(4, codec, rule)
     assert one == four
