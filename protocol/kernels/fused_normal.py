@@ -29,6 +29,7 @@ from .vectors import (
     magnitude,
     pack,
     pasted,
+    prefetch,
     reinterpret,
     store,
     tally,
@@ -36,6 +37,8 @@ from .vectors import (
     unpack,
     where,
 )
+
+_GROUP = 32  # blocks
 
 
 @inlined
@@ -65,35 +68,47 @@ def encode_normal(
     bits: int, values: Array, minus: Array, data: Array, sizes: Array, typical: Array, scales: Array
 ) -> None:
     """Each step waits for a sum over the block. In short loops, the core works on several blocks at once."""
-    if not _round_sizes(values, minus, data, sizes, scales):
-        data[:] = 0
-        store(data, 0, np.float32(np.nan))
-        return
-    for index in range(len(scales)):
-        rounded = load_as(sizes, index * BLOCK, sizes, BLOCK)
-        wide = convert(rounded, np.int32)
-        typical[index] = total(wide * wide) / max(total(rounded), 1)
-    _choose(bits, len(values), data[HEAD:], sizes, typical, scales)
-    _write_numbers(bits, len(values), data, sizes, typical)
+    count = len(values)
+    for first in range(0, len(scales), _GROUP):
+        group = range(first, min(first + _GROUP, len(scales)))
+        if not _round_sizes(group, values, minus, data, sizes, scales):
+            data[:] = 0
+            store(data, 0, np.float32(np.nan))
+            return
+        for index in group:
+            rounded = load_as(sizes, index * BLOCK, sizes, BLOCK)
+            wide = convert(rounded, np.int32)
+            typical[index] = total(wide * wide) / max(total(rounded), 1)
+        for index in group:
+            rounded = load_as(sizes, index * BLOCK, sizes, BLOCK)
+            # Memory would be idle here, so the next group is fetched meanwhile.
+            prefetch(values, (index + _GROUP) * BLOCK, convert(rounded, values))
+            if len(minus):
+                prefetch(minus, (index + _GROUP) * BLOCK, convert(rounded, values))
+            held = min(count - index * BLOCK, BLOCK)
+            data[HEAD + index], share = _choose(bits, rounded, typical[index], held, data[HEAD + index])
+            scales[index] *= share
+        _write_numbers(group, bits, count, data, sizes, typical)
     _write_scales(data, scales)
 
 
 @pasted
-def _round_sizes(values: Array, minus: Array, data: Array, sizes: Array, peaks: Array) -> bool:
+def _round_sizes(group: range, values: Array, minus: Array, data: Array, sizes: Array, peaks: Array) -> bool:
     """Also writes the signs, and set 1 for the blocks that hold a zero. False if a value is not finite."""
     first, width = _planes(len(values))
     signs = data[first : first + width]
-    for start in range(0, len(values), BLOCK):
+    for index in group:
+        start = index * BLOCK
         block = load_block(values, start)
         if len(minus):
             block = block - load_block(minus, start)
         narrow = convert(block, np.float32)
-        store(signs, start >> 3, pack(narrow < 0))
+        store(signs, 16 * index, pack(narrow < 0))
         size = magnitude(narrow)
-        peaks[start >> 7] = peak = reinterpret(highest(size))
+        peaks[index] = peak = reinterpret(highest(size))
         if not peak < np.inf:
             return False
-        data[HEAD + (start >> 7)] = tally(size < 1) > max(start + BLOCK - len(values), 0)
+        data[HEAD + index] = tally(size < 1) > max(start + BLOCK - len(values), 0)
         ratios = reinterpret(size) / (peak if peak > 0 else np.float32(1))
         # At this size floats are whole numbers, so the addition rounds and leaves the result in the low bits.
         store(sizes, start, convert(reinterpret(ratios * FULL + 1.5 * 2.0**23), np.uint8))
@@ -101,21 +116,16 @@ def _round_sizes(values: Array, minus: Array, data: Array, sizes: Array, peaks: 
 
 
 @pasted
-def _choose(bits: int, count: int, sets: Array, sizes: Array, typical: Array, scales: Array) -> None:
-    """Picks each block's set of levels, and turns its peak into its scale."""
-    for index in range(len(scales)):
-        rounded = load_as(sizes, index * BLOCK, sizes, BLOCK)
-        held = min(count - index * BLOCK, BLOCK)
-        dot = norm = 0
-        for which in range(2):
-            own_dot, own_norm = _fit(bits, which, rounded, typical[index], held)
-            if which:
-                sets[index] |= own_dot * own_dot * norm > dot * dot * own_norm
-            if which == 0 or sets[index]:
-                dot = own_dot
-                norm = own_norm
-        unit = min(typical[index] * total(rounded) / max(dot, 1), MOST_GAIN * dot / max(norm, 1))
-        scales[index] *= np.float32(min(unit * TOP / FULL, 1))
+def _choose(bits: int, rounded: Block, typical: float, held: int, has_zero: int) -> tuple[bool, Any]:
+    """A block's set of levels, and its scale as a share of its peak."""
+    dot, norm = _fit(bits, 0, rounded, typical, held)
+    other_dot, other_norm = _fit(bits, 1, rounded, typical, held)
+    which = (has_zero > 0) | (other_dot * other_dot * norm > dot * dot * other_norm)
+    if which:
+        dot = other_dot
+        norm = other_norm
+    unit = min(typical * total(rounded) / max(dot, 1), MOST_GAIN * dot / max(norm, 1))
+    return which, np.float32(min(unit * TOP / FULL, 1))
 
 
 @pasted
@@ -136,10 +146,10 @@ def _fit(bits: int, which: int, rounded: Block, typical: float, held: int) -> tu
 
 
 @pasted
-def _write_numbers(bits: int, count: int, data: Array, sizes: Array, typical: Array) -> None:
+def _write_numbers(group: range, bits: int, count: int, data: Array, sizes: Array, typical: Array) -> None:
     first, width = _planes(count)
     odd_plane = data[first + width : first + 2 * width]
-    for index in range(len(typical)):
+    for index in group:
         rounded = load_as(sizes, index * BLOCK, sizes, BLOCK)
         which = data[HEAD + index]
         expected = min(typical[index] * REACH[bits - 2, which], FULL)

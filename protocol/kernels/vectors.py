@@ -21,7 +21,7 @@ Block = Any  # a vector of BLOCK lanes
 # No kernel allocates, so none needs numba's reference counts.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 inlined: Callable[[Any], Callable[..., Any]] = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
-# For a function with one caller: it is compiled as a part of that, and not by itself first.
+# For the parts of one kernel: they are compiled with it, and not by themselves first, which is quicker.
 pasted: Callable[[Any], Callable[..., Any]] = njit(inline="always", **OPTIONS)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
