@@ -1,4 +1,4 @@
-"""Measures averaging rounds and writes docs/performance.md with its plots. Needs root and an idle machine.
+"""Measures averaging rounds and writes docs/rounds.md with its plot. Needs root and an idle machine.
 
 python benchmarks/report.py                  every section
 python benchmarks/report.py gigabit sizes    these again; the others keep their saved results
@@ -50,10 +50,8 @@ def main():
     if missing := results.missing_sections():
         print(f"The page is not written until these are measured too: {' '.join(missing)}")
         return
-    for target in page.write(results, root / "docs"):
-        if not target.met:
-            print("Missed:", " | ".join(target.row()[:3]))
-    print(f"Wrote {root / 'docs/performance.md'}")
+    page.write(results, root / "docs")
+    print(f"Wrote {root / 'docs/rounds.md'}")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,6 @@ class Result:
     case: Case
     times: list[float]
     spoiled: int  # rounds that hivemind got wrong; they are not among the times
-    digest: str
     # For one round: bytes sent by all hosts, and by process name, CPU seconds and seconds by phase.
     wire_bytes: int
     cpu: dict[str, float]
@@ -183,7 +182,7 @@ class Bench:
             cost = self._round(number, families)
             try:
                 if family != "syncline":
-                    digest = self._check(case, [number])
+                    self._check(case, [number])
                 costs.append(cost)
             except WrongResult:
                 # Now and then hivemind loses the last part of a stream, and leaves those values as they were.
@@ -198,11 +197,11 @@ class Bench:
         memory = [max(map(Process.peak_memory, group), default=0) for group in (self._workers, servers)]
         if family == "syncline":
             # Its state adds up the rounds, so a mistake in any of them shows at the end.
-            digest = self._check(case, list(range(number)))
+            self._check(case, list(range(number)))
         _, sent, *cpu = np.median(costs, axis=0).tolist()
         check_wire_bytes(case, sent)
         cpu = {process.name: seconds for process, seconds in zip(members, cpu, strict=True)}
-        return Result(case, [cost[0] for cost in costs], spoiled, digest, int(sent), cpu, timers, *memory)
+        return Result(case, [cost[0] for cost in costs], spoiled, int(sent), cpu, timers, *memory)
 
     def _round(self, number, families):
         """Returns the round's seconds, its bytes on the wire, and each process's CPU seconds."""
@@ -219,7 +218,6 @@ class Bench:
     def _check(self, case, numbers):
         reports = self._ask(self._workers, "check", numbers=numbers)
         check_reports(case, len(numbers), reports)
-        return reports[0]["digest"]
 
 
 def check_reports(case, rounds, reports):

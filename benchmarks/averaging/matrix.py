@@ -15,7 +15,8 @@ SIZES = (SMALL, 250_000, 2_500_000, BASE, LARGE)
 ROUND_TRIP_MS = 50
 TURNS = 4
 PEERS = [name for name, system in SYSTEMS.items() if system.family != "syncline"]
-CODECS = [name for name in SYSTEMS if name not in PEERS]
+CODECS = ["raw", "bf16", "q8", "q4", "q2", "topk"]
+NORMAL_CODECS = ["n3", "n2"]
 
 
 def sharded(codec, rate=None, hosts=4, **rest):
@@ -28,11 +29,11 @@ def protected(case):
 
 
 def every_codec(rate):
-    return [Case(codec, rate) for codec in CODECS] + [sharded(codec, rate) for codec in CODECS]
+    return [Case("raw", rate), Case("q4", rate)] + [sharded(codec, rate) for codec in CODECS]
 
 
 def in_turns(*cases):
-    """The machine's speed drifts, so cases that the cores limit take further turns beside their peer."""
+    """The machine's speed drifts, so cases that the cores limit take further turns."""
     return cases * TURNS
 
 
@@ -51,21 +52,24 @@ SECTIONS = {
         *in_turns(Case("gloo", FAST), sharded("q4", FAST), sharded("raw", FAST)),
     ],
     "unshaped": [
-        *(Case(peer, size=size) for peer in PEERS for size in (SMALL, BASE)),
+        *(Case(peer) for peer in PEERS),
+        Case("gloo", size=SMALL),
         Case("raw", size=SMALL),
         sharded("raw", size=SMALL),
         *every_codec(None),
         *in_turns(Case("gloo", size=SMALL), Case("gloo"), Case("raw", size=SMALL), Case("raw"), Case("q4")),
     ],
+    "slow-normal": [Case("gloo", SLOW), *(sharded(codec, SLOW) for codec in NORMAL_CODECS)],
+    "fast-normal": [
+        Case("gloo", FAST),
+        *in_turns(*(sharded(codec, FAST) for codec in (*NORMAL_CODECS, "q4"))),
+        Case("gloo"),
+        *map(sharded, NORMAL_CODECS),
+    ],
     "round-trip": [
-        Case("gloo", SLOW, ROUND_TRIP_MS),
-        Case("gloo", FAST, ROUND_TRIP_MS),
-        *(
-            sharded(codec, rate, round_trip_ms=delay)
-            for rate, codecs in [(SLOW, ["q4"]), (FAST, ["raw", "q4"])]
-            for delay in (0, ROUND_TRIP_MS)
-            for codec in codecs
-        ),
+        *(Case("gloo", rate, ROUND_TRIP_MS) for rate in (SLOW, FAST)),
+        sharded("q4", SLOW, round_trip_ms=ROUND_TRIP_MS),
+        *(sharded(codec, FAST, round_trip_ms=ROUND_TRIP_MS) for codec in ("raw", "q4")),
     ],
     "hosts": [case for n in (2, 4, 8) for case in (Case("gloo", SLOW, hosts=n), sharded("q4", SLOW, n))],
     "many-hosts": [Case("gloo", SLOW, hosts=16), sharded("q4", SLOW, 16)],
@@ -77,7 +81,7 @@ SECTIONS = {
         replace(case, cubic=True)
         for case in (
             Case("gloo", SLOW),
-            *(sharded(codec, SLOW) for codec in ("raw", "q4", "q2")),
+            *(sharded(codec, SLOW) for codec in ("raw", "q4")),
             *in_turns(Case("gloo", FAST), sharded("raw", FAST), sharded("q4", FAST)),
             Case("gloo", FAST, ROUND_TRIP_MS),
             *(sharded(codec, FAST, round_trip_ms=ROUND_TRIP_MS) for codec in ("raw", "q4")),

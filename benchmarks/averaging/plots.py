@@ -1,34 +1,14 @@
-"""The page's two figures."""
+"""The page's figure."""
 
 from collections import defaultdict
 
 from matplotlib.figure import Figure
 
 from .systems import SYSTEMS
-from .units import show_ms, show_rate, show_size
+from .units import show_size
 
 OURS, THEIRS = "#1f77b4", "#9a9a9a"
 COLOURS = {"gloo": THEIRS, "raw": "#e08a1e", "q4": OURS}
-
-
-def links(runs_by_rate, label, path):
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for axes, (rate, runs) in zip(figure.subplots(1, 3), runs_by_rate.items(), strict=True):
-        shown = [run for run in runs.values() if run.case.family != "syncline" or run.case.shards > 1]
-        shown += [run for run in runs.values() if run.case.system in ("raw", "q4") and run.case.shards == 1]
-        shown.sort(key=lambda run: -run.seconds)
-        names = [label(run.case).replace("`", "") for run in shown]
-        colours = [OURS if run.case.family == "syncline" else THEIRS for run in shown]
-        bars = axes.barh(names, [run.seconds * 1000 for run in shown], color=colours)
-        axes.bar_label(bars, [show_ms(run.seconds) for run in shown], padding=4, fontsize=8)
-        if rate:
-            limits = [run.case.wire_seconds() * 1000 for run in shown]
-            axes.plot(limits, names, "k|", markersize=10, label="the wire's limit")
-            axes.legend(loc="upper right", frameon=False)
-        axes.set(title=show_rate(rate), xlabel="ms a round")
-        axes.margins(x=0.18, y=0.01)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=85)
 
 
 def curves(axes, runs, axis, show):

@@ -21,7 +21,6 @@ class Run:
     wire_bytes: int
     worker_memory: int
     server_memory: int
-    digest: str
 
     @classmethod
     def of(cls, section, case, result):

@@ -40,13 +40,13 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
     indices = array("u2", True)
     return {
         "encode": (whole, source, source, data_out),
-        "encode_normal": (whole, source, source, data_out, data_out, array("f8", True), array("f4", True)),
         "decode": (whole, data, target, real),
         "add": (whole, data, target, real),
         "add_sum": (whole, several(data, TERMS), several(real, TERMS), whole, target, real),
         "emit": (whole, target, data_out, target),
         "follow": (whole, data, whole, data, target, target),
         "largest": (source,),
+        "encode_normal": (whole, source, source, data_out, data_out, array("f8", True), array("f4", True)),
         "nesterov": (source, target, target, real, real),
         "select": (source, whole, array("f4", True), indices, array("i1", True), target, indices),
         "scatter": (array("f4"), array("u2"), array("i1"), whole, target),
