@@ -15,6 +15,7 @@ OPTIONS = [
     {"rule": "sum", "codec": "raw", "mode": "async", "staleness": 1},
     {"rule": "mean", "codec": "q4"},
     {"rule": "fedadam", "codec": "topk"},
+    {"rule": "iso", "codec": "n2"},
     {"rule": "trimmed_mean", "codec": "bf16"},
 ]
 

@@ -63,22 +63,17 @@ def shards_vouch_for_deltas_before_they_are_synced(plant):
     wrapped(plant, Shard, "_announce", announce)
 
 
-def checkpoints_lose_the_momentum(plant):
+def checkpoints_lose_the_momentum(plant, lost="slot0"):
     def save(original, disk, checkpoint, *others):
         for name, array in checkpoint.arrays.items():
-            array *= not name.endswith("slot0")
+            array *= not name.endswith(lost)
         original(disk, checkpoint, *others)
 
     wrapped(plant, Disk, "save", save)
 
 
 def checkpoints_lose_the_count_of_rounds(plant):
-    def save(original, disk, checkpoint, *others):
-        for name, array in checkpoint.arrays.items():
-            array *= not name.endswith("rounds")
-        original(disk, checkpoint, *others)
-
-    wrapped(plant, Disk, "save", save)
+    checkpoints_lose_the_momentum(plant, lost="rounds")
 
 
 def checkpoints_trim_deltas_that_still_wait(plant):

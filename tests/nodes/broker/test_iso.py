@@ -19,7 +19,7 @@ from syncline.nodes.worker import push
 from syncline.protocol import frames, layout
 from syncline.protocol.errors import ProtocolError, UsageError
 from syncline.protocol.layout import Layout, TensorSpec
-from syncline.protocol.messages import Form, Piece
+from syncline.protocol.messages import Form, MemoryForStates, Piece
 from syncline.runtime import rules
 
 pytestmark = pytest.mark.usefixtures("single_threaded")
@@ -233,6 +233,16 @@ def test_async_mode_rows_and_half_a_tensor_are_refused(small_tiles, monkeypatch)
         monkeypatch.setattr(push, "chunk_pieces", lambda *given: {0: whole(*given)[0][1:]})
         with pytest.raises(ProtocolError, match="only some chunks"):
             worker.do(state.push(drawn(TILED, 0), 1, None))
+
+
+def test_a_state_whose_work_arrays_would_not_fit_is_refused():
+    matrix = zeros({"w": (64, 64)})
+    with serving() as world:
+        worker = Worker(world, "a")
+        world.rooms[0] = MemoryForStates(10 * matrix["w"].nbytes, "the limit")
+        with pytest.raises(syncline.LimitError, match="the limit leaves"):
+            worker.open("model", matrix, rule="iso")
+        worker.open("model", matrix, rule="diloco")
 
 
 def test_a_band_needs_the_memory_that_is_foreseen():

@@ -353,7 +353,7 @@ def test_any_other_tensor_that_changes_without_travelling_is_reported(hub, caplo
         {"every": "1h"},
         {"overlap": True},
         {"mode": "async"},
-        *({"rule": rule} for rule in ("sum", "diloco", "fedadam", "median", "trimmed_mean")),
+        *({"rule": rule} for rule in ("sum", "diloco", "iso", "fedadam", "median", "trimmed_mean")),
         *({"codec": codec} for codec in ("raw", "q2", "topk")),
     ],
     ids=str,
