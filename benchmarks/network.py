@@ -18,6 +18,9 @@ from pathlib import Path
 BURST_SECONDS = 0.002
 MIN_BURST_BYTES = 72_000
 QUEUE_MS = 100
+# For a link of a few Mbit/s. The bucket lets only one full packet through at once.
+PACKET_BURST_BYTES = 2000
+PACKET_QUEUE_BYTES = 256 * 1514
 # TCP payload in an Ethernet frame, which is what the bucket counts.
 PAYLOAD_SHARE = 1448 / 1514
 MAX_HOSTS = 250
@@ -120,6 +123,15 @@ class Network:
 
     def heal(self, host):
         self._cut_off((self._partitioned or set()) - {host})
+
+    def shape_by_packet(self, host, bits_per_second):
+        """Sets a host's link to a rate so low that batches of segments would hide it from small messages."""
+        bucket = (
+            f"root tbf rate {bits_per_second:.0f}bit burst {PACKET_BURST_BYTES} limit {PACKET_QUEUE_BYTES}"
+        )
+        for namespace, device in [(self._switch, f"port{host}"), (self._hosts[host], "eth0")]:
+            namespace.run(["ip", "-batch", "-"], [f"link set {device} gso_max_segs 1"])
+            namespace.run(["tc", "-batch", "-"], [f"qdisc replace dev {device} {bucket}"])
 
     def wire_bytes(self, host):
         """Bytes (sent, received) on a host's link. Headers count once for each batch of segments."""
