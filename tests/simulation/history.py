@@ -39,6 +39,7 @@ class Decoded:
     values: np.ndarray
     dense: np.ndarray  # where whole chunks were sent
     absolute: np.ndarray  # where they were values, not changes
+    codec: str = ""  # that its pieces name
 
 
 class History:
@@ -83,7 +84,9 @@ class History:
                 if piece.form is Form.UNCHANGED:
                     values = 0
                 elif piece.form is Form.DELTA and self.floats[origin]:
-                    self.codec.decode(data, values := np.empty(piece.stop - piece.start, spec.dtype))
+                    delta.codec = piece.codec
+                    codec = make_codec(piece.codec) if piece.codec else self.codec
+                    codec.decode(data, values := np.empty(piece.stop - piece.start, spec.dtype))
                 else:
                     values = data.view(spec.dtype)
                 delta.values[span], delta.dense[span] = values, True
@@ -92,11 +95,12 @@ class History:
 
     def carries(self, delta, meant):
         """Whether a decoded delta is `meant`, within its codec's bound."""
-        bound = _CODEC_ERROR[self.codec.name] * np.abs(meant).max() * (delta.dense & self.floats) + TOLERANCE
+        codec = delta.codec or self.codec.name
+        bound = _CODEC_ERROR[codec] * np.abs(meant).max() * (delta.dense & self.floats) + TOLERANCE
         kept = np.abs(delta.values - meant) <= bound
-        if self.codec.name == "topk":
+        if codec == "topk":
             kept |= delta.dense & self.floats & (delta.values == 0)
-        if self.codec.name in ("n2", "n3"):
+        if codec in ("n2", "n3"):
             kept &= delta.values * np.sign(meant) >= -TOLERANCE
         return kept.all()
 

@@ -12,12 +12,15 @@ from .referee import Intent
 
 STATE = "model"
 TABLE_SHAPE = (7, 3)
+NAMED_CODECS = ("n2", "n3", "q4", "q8")
 _CALLS_AFTER_HEALING = 2
 
 
 def drawn(numbers):
     return {
+        "bias": numbers.normal(size=5).astype(np.float32),
         "count": numbers.integers(0, 3, 2),
+        "head": numbers.normal(size=(3, 2)).astype(np.float32),
         "table": numbers.normal(size=TABLE_SHAPE),
         "w": numbers.normal(size=(4, 9)).astype(np.float32),
     }
@@ -129,7 +132,9 @@ class User:
         handle, readers = (yield from self._open()), []
         # As `join` does: a stale delta is dropped, and each sync lands before the next begins.
         joined, overlap = self._random.random() < 0.5, self._random.random() < 0.5
-        model = _Trained(self._referee, handle, drawn(self._numbers), joined)
+        model = Trained(self._referee, handle, drawn(self._numbers), joined)
+        if joined:
+            handle.base.track_remainder()
         yield from insisting(lambda: handle.load_base(model.arrays))
         model.check(exact=True)
         for pause in self._turns():
@@ -154,10 +159,12 @@ class User:
 
     def _sync(self, handle, model, overlap):
         """Returns whether it has landed."""
-        intent = Intent(self._random.uniform(1, 9), trained=model.trained)
+        is_lossy = not handle.settings.codec.lossless
+        codec = self._random.choice(NAMED_CODECS) if is_lossy and self._random.random() < 0.3 else ""
+        intent = Intent(self._random.uniform(1, 9), trained=model.trained, codec=codec)
         label = self._referee.intend(intent)
         try:
-            yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=model.joined)
+            yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=model.joined, codec=codec)
         except Cancelled:
             return False
         landed = not overlap
@@ -177,7 +184,7 @@ class User:
         yield from self._leave(handle)
 
 
-class _Trained:
+class Trained:
     """A syncing user's arrays. They must always be a version, plus the training that has not been sent."""
 
     def __init__(self, referee, handle, arrays, joined):
@@ -186,8 +193,6 @@ class _Trained:
         self.trained, self._stale = np.zeros(referee.states[STATE].size), 0
         self._debt = referee.debt(STATE, self._sender)
         self._debt.is_reweighed = joined
-        if joined:
-            handle.base.track_remainder()
 
     @property
     def has_unsent_steps(self):

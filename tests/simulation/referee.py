@@ -14,6 +14,9 @@ from syncline.protocol.frames import decode
 from .attendance import Attendance
 from .debts import Debt
 from .history import History, near, require
+from .shares import Shares
+
+_same_weight = partial(math.isclose, abs_tol=1e-9)
 
 
 @dataclass
@@ -23,6 +26,9 @@ class Intent:
     weight: float = 0.0
     values: np.ndarray | None = None  # None for a sync, which is checked by what it leaves in the arrays
     trained: np.ndarray | None = None  # for a sync: all of its worker's steps so far
+    codec: str = ""  # if it is not the state's
+    tensors: set | None = None  # whose arrays `join` handed over
+    samples: float | None = None  # those of `weight` that no earlier delta counted, if not all
     poisoned: bool = False
     version: int | None = None
 
@@ -39,7 +45,9 @@ class Referee:
         self._uploads = defaultdict(dict)  # (sender, seq) -> (shard, part) -> frame
         self._debts = {}  # by sender
         self._acknowledgeable = set()  # (sender, seq, version)
-        self._attendance = Attendance()
+        self._attendance = Attendance(self._fired)
+        self._shares = defaultdict(partial(Shares, self._fired))  # by name
+        self._states_of = {}  # by sender: its state's key
         self.stale = Counter()  # by sender
         execute = Shard.execute
         world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
@@ -65,6 +73,12 @@ class Referee:
         elif isinstance(message, m.Push):
             self._fired["resent push"] += (message.sender, message.seq) in self._pushes
             self._pushes[message.sender, message.seq] = message
+            self._attendance.hear(message)
+            if history := self._by_key.get(self._states_of.get(message.sender)):
+                self._shares[history.name].hear(message)
+        elif isinstance(message, m.Plan):
+            self._fired["plan"] += 1
+            self._fired["worker left behind"] += message.behind
         elif isinstance(message, m.Receipt) and not message.error:
             known = (message.sender, message.seq, message.version) in self._acknowledgeable
             require(known, "a delta was acknowledged before its commit was durable")
@@ -106,6 +120,8 @@ class Referee:
             require(self.version(entry.name) < 0, "a state was created twice")
             self._fired["creator replaced"] += entry.name in self.states
             self.states[entry.name] = self._by_key[entry.state] = History(entry.name, entry.definition)
+        elif isinstance(entry, m.Join):
+            self._states_of[entry.sender] = entry.state
         elif isinstance(entry, m.Drop):
             self._fired[f"delta dropped: {entry.receipt.error}"] += 1
             self.stale[entry.receipt.sender] += entry.receipt.error == m.STALE
@@ -128,39 +144,63 @@ class Referee:
             self._fired["last version"] += 1
             return history.end(commit.version)
         self._fired["remainder in a round"] += bool(history.remainders)
-        deltas, weights = [], []
-        for counted in commit.deltas:
+        deltas, intents = [], []
+        pushes = [self._pushes[counted.sender, counted.seq] for counted in commit.deltas]
+        for counted, push in zip(commit.deltas, pushes, strict=True):
             frames = self._uploads[counted.sender, counted.seq].values()
             delta = history.decode(map(decode, frames))
             if commit.replace:
                 intent = self._published.get(delta.values.tobytes())
                 require(intent, "values were committed that nobody gave")
             else:
-                intent = self._intents[int(self._pushes[counted.sender, counted.seq].loss)]
+                intent = self._intents[int(push.loss)]
+                self._check_tensors(history, push, intent, delta)
                 self._check_delta(history, commit, counted, intent, delta)
             require(intent.version is None, "a delta was committed twice")
             intent.version = commit.version
             self._acknowledgeable.add((counted.sender, counted.seq, commit.version))
             deltas.append(delta)
-            weights.append(intent.weight)
+            intents.append(intent)
         if commit.replace:
+            self._shares[history.name].publish(commit.version)
             return history.replace(commit.version, deltas[0].values)
+        self._fired["round of several codecs"] += len({delta.codec for delta in deltas}) > 1
         if history.mode == "rounds":
-            shares = [weight / sum(weights) for weight in weights]
+            shares = self._shares[history.name].of_round(commit, pushes, [each.weight for each in intents])
         else:
             # The divisor depends on who was live just then.
             shares = [counted.share for counted in commit.deltas]
             require(len(shares) == 1 and 0 < shares[0] <= 1, "an async version is not one delta's share")
-        history.merge(commit.version, deltas, shares, sum(weights))
+        samples = sum(intent.weight if intent.samples is None else intent.samples for intent in intents)
+        history.merge(commit.version, deltas, shares, samples)
+        require(_same_weight(commit.weight, history.weights[commit.version]), "a sample did not count once")
+
+    def _check_tensors(self, history, push, intent, delta):
+        if intent.tensors is None:
+            return
+        names = {spec.name for spec in history.specs}
+        sent = np.zeros(history.size, bool)
+        for name in intent.tensors:
+            sent[history.span(name)] = True
+        require((delta.dense == sent).all(), "a delta is not the whole tensors that were handed over")
+        if push.fragment:
+            self._fired["fragment"] += 1
+            self._shares[history.name].require_dealt_alike(push.fragment, intent.tensors, names)
+        else:
+            require(intent.tensors == names, "a whole sync lacked a tensor")
 
     def _check_delta(self, history, commit, counted, intent, delta):
         require(not intent.poisoned, "a delta that is not finite was committed")
         debt = self.debt(history.name, counted.sender)
+        require(delta.codec == intent.codec, "a delta is not in the codec that was asked for")
+        if delta.codec:
+            self._fired[f"delta in {delta.codec}"] += 1
         if (meant := intent.values) is None:
-            meant, debt.trained = intent.trained - debt.trained, intent.trained
-        else:
-            carried = history.carries(delta, meant + debt.held * delta.dense)
-            require(carried, "a delta is not what was pushed, plus the remainder")
+            # Whole numbers travel as values, and are checked by what a sync leaves in the arrays.
+            meant = np.where(history.floats, (intent.trained - debt.trained) * delta.dense, delta.values)
+            debt.trained = np.where(delta.dense, intent.trained, debt.trained)
+        carried = history.carries(delta, meant + debt.held * delta.dense)
+        require(carried, "a delta is not what was pushed, plus the remainder")
         influence = history.influence(counted.share, len(commit.deltas))
         debt.commit(commit.version, meant, delta.values, delta.dense & history.floats, influence)
 
@@ -183,7 +223,7 @@ class Referee:
         for tensor, indices in (rows or {}).items():
             places = np.arange(history.size)[history.span(tensor)].reshape(-1, snapshot[tensor].shape[1])
             history.seen(snapshot.version, places[indices], snapshot[tensor])
-        require(math.isclose(snapshot.weight, history.weights[snapshot.version]), "the total weight is wrong")
+        require(_same_weight(snapshot.weight, history.weights[snapshot.version]), "the total weight is wrong")
 
     def synced(self, name, arrays, version, unsent, exact):
         history = self.states[name]

@@ -2,15 +2,19 @@
 
 import gc
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from msgspec import structs
 
 from syncline.nodes.broker import admission, archive, checkpoints
+from syncline.nodes.broker.leader import forecast
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.catalog import Catalog
 from syncline.nodes.broker.shard import outbox
+from syncline.nodes.training import pacer
+from syncline.nodes.training import run as training
 from syncline.protocol import frames, layout
 from syncline.protocol.codecs import CODECS
 from syncline.protocol.frames import decode
@@ -23,8 +27,10 @@ from syncline.runtime.rules import RULES, TrimmedMean
 from .attendance import ENDLESS_GRACE
 from .faults import KINDS, Faults
 from .history import require
-from .programs import STATE, User, drawn
+from .programs import NAMED_CODECS, STATE, User, drawn
 from .referee import Referee
+from .script import host_scripts
+from .trainers import Trainer, drawn_ways
 from .world import Worker, World
 
 _LIVENESS = 3.0
@@ -39,6 +45,10 @@ EXPECTED = [
     *("whole download", "download of patches", "push of rows", "pull of rows"),
     *("remainder added", "remainder picked", "remainder in a round", "last version"),
     *("publish", "watch", "sync", "sync with overlap"),
+    *("fragment", "fragment out of turn", "round of several cuts", "late joiner"),
+    *("landing of some arrays", "damage found in a fragment", "round of several codecs"),
+    *("plan", "worker left behind", "round that did not wait", "late delta", "shares below 1"),
+    *(f"delta in {codec}" for codec in NAMED_CODECS),
     *(f"rule {rule}" for rule in RULES),
     *(f"codec {codec}" for codec in CODECS),
     *("mode rounds", "mode async", "staleness 0", "staleness 2", "tiled True", "tiled False"),
@@ -91,9 +101,14 @@ class Run:
         world.directory = world.directory if random.random() < 0.85 else None
         world.limits = Limits(staged_memory_bytes=random.choice([0, 500, 1 << 20]))
         trainers = random.randint(2, 3)
-        self._programs = {f"worker{n}": random.choice([User.pusher, User.syncer]) for n in range(trainers)}
+        users = pick("users", ["client", "client", "fragments", "auto", "auto"])
+        programs = ["pusher", "syncer"]
+        if users != "client":
+            programs = ["trainer"] * 3 + programs * pick("mixed", [False, True])
+        self._programs = {f"worker{n}": random.choice(programs) for n in range(trainers)}
         if random.random() < 0.3:
-            self._programs["watcher"] = User.watcher
+            self._programs["watcher"] = "watcher"
+        self.ways = drawn_ways(random, auto=users == "auto")
         self._launch = random.choice(["", "launched"])
         mode = pick("mode", ["rounds", "rounds", "async"])
         rule = pick("rule", [name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
@@ -107,6 +122,10 @@ class Run:
         }
         if tiled := pick("tiled", [False, True]):
             self._ask_for_tiles()
+        host_scripts(world)
+        world.set(training, "_DEFAULTS", {"codec": self.options["codec"]})
+        if random.random() < 0.7:
+            self._plan_at_random(random)
         chosen = self.options | {"rule": rule, "shards": world.shards, "tiled": tiled}
         self._clock.fired.update(f"{name} {value}" for name, value in chosen.items())
 
@@ -118,9 +137,19 @@ class Run:
 
         self.world.set(Catalog, "_create", create_tiled)
 
+    def _plan_at_random(self, random):
+        """Any plan must be safe, and so must any change of plan."""
+        honest = forecast.Forecaster.forecast
+
+        def whimsical(*arguments):
+            return replace(honest(*arguments), cost=random.random(), pause=0.2 * random.random() ** 3)
+
+        self.world.set(forecast.Forecaster, "forecast", whimsical)
+
     def _shrink(self, random):
-        """Make a state of 59 numbers take the paths of a large one."""
+        """Make a state of 70 numbers, and a run of 30 steps, take the paths of large ones."""
         shrink = self.world.set
+        shrink(pacer, "_FIRST_STEPS", 2)
         shrink(layout, "CHUNK_ELEMENTS", random.choice([12, 20]))
         shrink(layout, "SPAN_BYTES", random.choice([40, 40, 150]))
         shrink(layout, "TILED_SPAN_BYTES", layout.SPAN_BYTES)
@@ -156,7 +185,9 @@ class Run:
     def start_worker(self, name):
         rank = list(self._programs).index(name)
         worker = self.workers[name] = Worker(self.world, name, rank=rank, run=self._launch)
-        worker.follow(self._programs[name](User(self, worker)))
+        program = self._programs[name]
+        user = Trainer(self, worker) if program == "trainer" else User(self, worker)
+        worker.follow(getattr(user, program)())
 
     def leaving(self, worker):
         del self.workers[worker.name]
