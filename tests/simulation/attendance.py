@@ -108,7 +108,5 @@ def _count(roll, senders):
     for sender in senders & roll.pushes.keys():
         # In lock-step a step's deltas still become versions one by one.
         lead = roll.pushes[sender] + 1 - min(roll.pushes.values())
-        require(
-            lead <= max(1, roll.options.staleness), "a worker ran further ahead than `staleness` allows"
-        )
+        require(lead <= max(1, roll.options.staleness), "a worker ran further ahead than `staleness` allows")
         roll.pushes[sender] += 1

@@ -164,7 +164,9 @@ class User:
         intent = Intent(self._random.uniform(1, 9), trained=model.trained, codec=codec)
         label = self._referee.intend(intent)
         try:
-            yield handle.sync(model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=model.joined, codec=codec)
+            yield handle.sync(
+                model.arrays, intent.weight, label, overlap=overlap, drop_if_stale=model.joined, codec=codec
+            )
         except Cancelled:
             return False
         landed = not overlap

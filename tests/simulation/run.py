@@ -101,7 +101,7 @@ class Run:
         world.directory = world.directory if random.random() < 0.85 else None
         world.limits = Limits(staged_memory_bytes=random.choice([0, 500, 1 << 20]))
         trainers = random.randint(2, 3)
-        users = pick("users", ["client", "client", "fragments", "auto", "auto"])
+        users = pick("users", ["client", "client", "fragments", "fragments", "auto", "auto"])
         programs = ["pusher", "syncer"]
         if users != "client":
             programs = ["trainer"] * 3 + programs * pick("mixed", [False, True])
@@ -110,14 +110,14 @@ class Run:
             self._programs["watcher"] = "watcher"
         self.ways = drawn_ways(random, auto=users == "auto")
         self._launch = random.choice(["", "launched"])
-        mode = pick("mode", ["rounds", "rounds", "async"])
+        mode = pick("mode", ["rounds"] * (2 if users == "client" else 5) + ["async"])
         rule = pick("rule", [name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
         self.options = {
             "mode": mode,
             "rule": TrimmedMean(trim=0.4) if rule == "trimmed_mean" else rule,  # so that three are trimmed
             "codec": pick("codec", ["raw", *CODECS]),
             "workers": random.choice([1, trainers]),
-            "grace": pick("grace", [0.3, 2.0, ENDLESS_GRACE]),
+            "grace": pick("grace", [0.3, 2.0, ENDLESS_GRACE, ENDLESS_GRACE]),
             "staleness": pick("staleness", [None, 0, 2]) if mode == "async" else None,
         }
         if tiled := pick("tiled", [False, True]):

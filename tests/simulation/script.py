@@ -1,4 +1,4 @@
-"""Runs a training script, which blocks, in the simulated world: on a thread that takes turns with the clock."""
+"""Runs a training script, which blocks, on a thread that takes turns with the simulated clock."""
 
 import threading
 from concurrent.futures import Future

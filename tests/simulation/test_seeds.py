@@ -15,10 +15,12 @@ from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.training.tally import Tally
 from syncline.nodes.worker.download import Download
 from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
-from syncline.nodes.worker.remainders import Handover, Reweighing
+from syncline.nodes.worker.remainders import Handover, RemainderCopy, Reweighing
+from syncline.nodes.worker.replica import Replica
 from syncline.nodes.worker.sync import Synced
 from syncline.protocol.codecs import Raw
 from syncline.protocol.messages import EXPIRED
@@ -135,6 +137,46 @@ def slow_workers_are_always_stale(plant):
     plant(led_state, "_STALE_PACE", 0)
 
 
+def a_round_takes_every_fragment(plant):
+    plant(Rounds, "_take_turn", lambda rounds: {sender: rounds.held.pop(sender) for sender in [*rounds.held]})
+
+
+def rounds_wait_for_a_fragment_that_is_held(plant):
+    def due(original, rounds, now):
+        versions = original(rounds, now)
+        rounds._missing |= rounds.held.keys()
+        return versions
+
+    wrapped(plant, Rounds, "due", due)
+
+
+def a_fragment_weighs_only_its_last_steps(plant):
+    plant(Tally, "weight", lambda tally, tensors: tally.samples or 1e-20)
+
+
+def samples_count_in_every_fragment(plant):
+    plant(led_state, "_samples", lambda push: push.weight)
+
+
+def late_deltas_count_in_full(plant):
+    def offer(original, rounds, sender, held):
+        held.lag = None
+        original(rounds, sender, held)
+
+    wrapped(plant, Rounds, "offer", offer)
+
+
+def a_fragment_forgets_the_others_remainders(plant):
+    plant(RemainderCopy, "update", lambda copy, newer: setattr(copy, "_chunks", newer._chunks))
+
+
+def damage_is_not_mended(plant):
+    plant(Replica, "forget", lambda replica: None)
+
+
+_FRAGMENTS = {"users": "fragments", "mixed": False, "mode": "rounds", "grace": ENDLESS_GRACE}
+_LOSSY_FRAGMENTS = _FRAGMENTS | {"codec": "q4", "rule": "mean"}
+
 # Each bug, the complaint that it must cause, and the kind of run that finds it soonest.
 BUGS = {
     receipts_are_forgotten: ("committed twice", {"fault": "cut"}),
@@ -157,6 +199,13 @@ BUGS = {
         {"codec": "q4", "rule": "mean"},
     ),
     slow_workers_are_always_stale: ("being starved", {"mode": "async", "staleness": None}),
+    a_round_takes_every_fragment: ("two fragments of one way", _FRAGMENTS),
+    rounds_wait_for_a_fragment_that_is_held: ("no progress after healing", _FRAGMENTS),
+    a_fragment_weighs_only_its_last_steps: ("shares are not", _FRAGMENTS),
+    samples_count_in_every_fragment: ("did not count once", _FRAGMENTS),
+    late_deltas_count_in_full: ("less what is late", _FRAGMENTS | {"users": "auto"}),
+    a_fragment_forgets_the_others_remainders: ("what is still unsent", _LOSSY_FRAGMENTS),
+    damage_is_not_mended: ("what is still unsent", _LOSSY_FRAGMENTS),
 }
 
 

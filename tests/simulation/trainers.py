@@ -1,4 +1,4 @@
-"""The users of `join`, who sync in fragments or under `auto`. All that lies behind `join` is the real thing."""
+"""The users of `join`, who sync in fragments or under `auto`. All behind `join` is the real thing."""
 
 from contextlib import suppress
 from functools import partial
@@ -13,8 +13,8 @@ from .programs import STATE, Trained, drawn
 from .referee import Intent
 from .script import Interrupted, Script
 
-_MOST_STEPS = 24  # while faults rage
-_STEPS_AFTER_HEALING = 5
+_MOST_STEPS = 40  # while faults rage
+_STEPS_AFTER_HEALING = 12
 _UNCOUNTED = 1e-20  # the weight of a sync without steps
 
 
@@ -22,7 +22,7 @@ def drawn_ways(random, auto):
     """Arguments of `join`."""
     ways = {"auto": auto}
     if not auto or random.random() < 0.15:
-        ways["every"] = random.choice([4, 6, "600ms"])
+        ways["every"] = random.choice([4, 4, 6, "400ms"])
     if not auto or random.random() < 0.15:
         ways["fragments"] = random.choice([1, 2, 3, 3, 4, 4])
     if random.random() < 0.15:
@@ -65,6 +65,8 @@ class Trainer:
         joined = join(arrays, broker="simulated", name=STATE, **ways, **options)
         try:
             self._fired["late joiner"] += joined.version > 1
+            if random.random() < 0.6:  # out of step, as after rounds that it missed
+                joined._pacer._index = random.randrange(joined._pacer._count)
             self._follow(joined._state, arrays)
             model = self._model
             self._train(joined, model)
@@ -78,7 +80,7 @@ class Trainer:
 
     def _train(self, joined, model):
         random = self._random
-        seconds = random.choice([0.08, 0.08, 0.15, 0.5])
+        seconds = random.choice([0.05, 0.05, 0.1, 0.6])
         for _ in range(random.randint(_MOST_STEPS // 3, _MOST_STEPS)):
             if self._run.faults.healed:
                 break
