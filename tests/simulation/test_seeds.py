@@ -179,7 +179,7 @@ _LOSSY_FRAGMENTS = _FRAGMENTS | {"codec": "q4", "rule": "mean"}
 
 # Each bug, the complaint that it must cause, and the kind of run that finds it soonest.
 BUGS = {
-    receipts_are_forgotten: ("committed twice", {"fault": "cut"}),
+    receipts_are_forgotten: ("committed twice", {"fault": "cut", "users": "client"}),
     commits_are_shown_before_they_are_synced: ("lost part of the log", {"fault": "leader crash"}),
     shards_vouch_for_deltas_before_they_are_synced: ("lacks a delta", {"fault": "shard crash", "shards": 2}),
     checkpoints_lose_the_momentum: ("not what its deltas add up", {"mode": "rounds", "rule": "diloco"}),
@@ -191,14 +191,17 @@ BUGS = {
     sync_keeps_what_it_sent: ("what is still unsent", {"codec": "q4"}),
     rounds_wait_for_nobody: ("without a live worker", {"mode": "rounds", "grace": ENDLESS_GRACE}),
     staleness_is_ignored: ("further ahead", {"mode": "async", "staleness": 0, "grace": ENDLESS_GRACE}),
-    abandoned_deltas_are_kept: ("still keeps deltas", {"fault": "worker crash"}),
+    abandoned_deltas_are_kept: (
+        "still keeps deltas",
+        {"fault": "worker crash", "users": "client", "shards": 3},
+    ),
     workers_leave_with_their_remainders: ("left with what its codec held back", {"codec": "q4"}),
     shards_keep_their_remainders: ("ended without what its codec held back", {"codec": "q4"}),
     remainders_take_their_workers_newest_share: (
         "still unsent|plus the remainder",
         {"codec": "q4", "rule": "mean"},
     ),
-    slow_workers_are_always_stale: ("being starved", {"mode": "async", "staleness": None}),
+    slow_workers_are_always_stale: ("being starved", {"mode": "async", "staleness": None, "users": "client"}),
     a_round_takes_every_fragment: ("two fragments of one way", _FRAGMENTS),
     rounds_wait_for_a_fragment_that_is_held: ("no progress after healing", _FRAGMENTS),
     a_fragment_weighs_only_its_last_steps: ("shares are not", _FRAGMENTS),
