@@ -108,7 +108,7 @@ class Run:
         self._programs = {f"worker{n}": random.choice(programs) for n in range(trainers)}
         if random.random() < 0.3:
             self._programs["watcher"] = "watcher"
-        self.ways = drawn_ways(random, auto=users == "auto")
+        self.ways = pick("ways", [drawn_ways(random, auto=users == "auto")])
         self._launch = random.choice(["", "launched"])
         mode = pick("mode", ["rounds"] * (2 if users == "client" else 5) + ["async"])
         rule = pick("rule", [name for name, rule in RULES.items() if rule.linear or mode == "rounds"])
@@ -159,7 +159,7 @@ class Run:
         shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))
         shrink(checkpoints, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
         shrink(led_state, "ABANDONED_SECONDS", _LIVENESS / 2)
-        shrink(led_state, "STALE_ROUNDS", random.choice([1, 16]))
+        shrink(led_state, "STALE_ROUNDS", self.focus.get("stale rounds", random.choice([1, 16])))
         shrink(outbox, "SPARE_BYTES", random.choice([-(1 << 20), 0, 1 << 20]))  # the first parks all it can
         shrink(outbox, "FLIGHT_BYTES", random.choice([1, 1 << 20]))
         shrink(outbox, "_LEAST_FLIGHT_BYTES", 200)

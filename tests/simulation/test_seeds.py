@@ -201,7 +201,10 @@ BUGS = {
         "still unsent|plus the remainder",
         {"codec": "q4", "rule": "mean"},
     ),
-    slow_workers_are_always_stale: ("being starved", {"mode": "async", "staleness": None, "users": "client"}),
+    slow_workers_are_always_stale: (
+        "being starved",
+        _FRAGMENTS | {"mode": "async", "staleness": None, "ways": {"every": 2}, "stale rounds": 1},
+    ),
     a_round_takes_every_fragment: ("two fragments of one way", _FRAGMENTS),
     rounds_wait_for_a_fragment_that_is_held: ("no progress after healing", _FRAGMENTS),
     a_fragment_weighs_only_its_last_steps: ("shares are not", _FRAGMENTS),
