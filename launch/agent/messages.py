@@ -37,6 +37,15 @@ class Probe(Struct, frozen=True):
     port: int
     token: str
     names: tuple[str, ...]
+    secret: str  # unlike the token, the port never tells it
+
+
+class Source(Struct, frozen=True):
+    """A probe's port, as one host reaches it."""
+
+    address: str
+    port: int
+    secret: str
 
 
 class AgentOrder(Struct, tag=True):
@@ -82,6 +91,14 @@ class TryProbes(AgentOrder):
     """Answers, for each probe, the IP addresses at which it answered."""
 
     probes: list[Probe]
+
+
+class Pull(AgentOrder):
+    """Answers the bits a second that come from each source."""
+
+    sources: list[Source]
+    least_seconds: float
+    most_seconds: float
 
 
 class ListRanks(AgentOrder):
@@ -156,7 +173,7 @@ class Death(Struct, frozen=True):
 
 
 AnyOrder = (
-    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | ListRanks | HoldClaim
+    RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
     | Put | Get | Exists | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
 )  # fmt: skip
 

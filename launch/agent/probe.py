@@ -12,6 +12,7 @@ from contextlib import suppress
 from ...protocol.errors import UsageError
 from ...runtime.net.names import numbers_of, own_number_towards
 from .messages import Probe
+from .meter import send_zeros
 
 LOOPBACK = "127.0.0.1"
 # Below the ephemeral range, where redialling a dead port can connect a socket to itself.
@@ -19,14 +20,17 @@ PORTS = range(20_000, 32_000)
 PROBE_SECONDS = 3.0
 # How much longer the other addresses get once one has answered. A firewall may never answer.
 LATE_ANSWER_SECONDS = 0.3
+# Callers that may stay connected at once. Any more get only the token.
+MAX_CALLERS = 64
 
 
 class ProbeServer:
-    """Holds a port, and tells a token to whoever connects."""
+    """Holds a port, and tells a token to whoever connects. One who answers with the secret gets zeros."""
 
     def __init__(self, port: int, strict: bool, loopback: bool) -> None:
         self._socket = _bind(LOOPBACK if loopback else "", port, strict)
-        self.probe = Probe(self._socket.getsockname()[1], secrets.token_hex(8), ())
+        self.probe = Probe(self._socket.getsockname()[1], secrets.token_hex(8), (), secrets.token_hex(16))
+        self._room = threading.Semaphore(MAX_CALLERS)
         self._closing = False
         self._thread = threading.Thread(target=self._answer, daemon=True)
         self._thread.start()
@@ -37,6 +41,13 @@ class ProbeServer:
             while not self._closing:
                 with suppress(OSError), self._socket.accept()[0] as caller:
                     caller.sendall(self.probe.token.encode())
+                    if self._room.acquire(blocking=False):
+                        threading.Thread(target=self._serve, args=[caller.dup()], daemon=True).start()
+
+    def _serve(self, caller: socket.socket) -> None:
+        with suppress(OSError), caller:
+            send_zeros(caller, self.probe.secret)
+        self._room.release()
 
     def close(self) -> None:
         self._closing = True

@@ -26,6 +26,7 @@ from . import messages
 from .children import GRACE_SECONDS, Child
 from .claim import ClaimHolder, machine_id
 from .environment import environment_for
+from .meter import pull
 from .notices import NoticeRelay
 from .probe import ProbeServer, try_probes
 from .transfer import all_files, read_pieces, write_pieces
@@ -143,6 +144,8 @@ class Agent:
                     self._probe_servers.pop().close()
             case messages.TryProbes(probes):
                 return try_probes(probes)
+            case messages.Pull():
+                return pull(order)
             case messages.ListRanks(invite):
                 return ranks_in(asyncio.run(status_at(invite, LIST_RANKS_SECONDS)))
             case messages.HoldClaim(invite, claim):

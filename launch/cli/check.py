@@ -25,6 +25,8 @@ async def check_hosts(plan: Plan) -> None:
         if not remote.problems:
             print(printable(f"{remote.name}: {_describe(remote, survey, plan)}"))
     raise_problems(survey.remotes)
+    if survey.links and survey.links.rates:
+        print(printable(f"Links, in their slower direction: {survey.links.describe(survey.links.rates)}."))
     for note in survey.notes:
         print(printable(note))
 

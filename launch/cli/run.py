@@ -41,7 +41,9 @@ TunnelOption = Annotated[
 ]
 Shards = Annotated[
     int | None,
-    typer.Option(min=1, max=256, metavar="N", help="Default: one on each host that the others reach."),
+    typer.Option(
+        min=1, max=256, metavar="N", help="Default: one on each host with a good link to the others."
+    ),
 ]
 NoShard = Annotated[str | None, typer.Option(metavar="A,B", help="Keep shards off hosts that may vanish.")]
 

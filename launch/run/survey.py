@@ -18,6 +18,7 @@ from ..hosts.plan import Plan
 from ..hosts.remote import Remote, disconnect
 from ..hosts.tunnel import Tunnel
 from .directory import Record
+from .links import Links
 from .stores import disk_of
 
 # From each remote, and under None from this machine: the addresses at which each probe's owner answered.
@@ -49,6 +50,7 @@ class Survey:
         # The leader's address for each remote, and under None for this machine.
         self.routes: dict[Remote | None, str] = {}
         self.taken_ranks: list[int] = []  # at a broker that runs already
+        self.links: Links | None = None  # if the shards were placed by them
         self.notes: list[str] = []
 
     async def take(self) -> None:
@@ -85,7 +87,7 @@ class Survey:
     async def _place_shards(self) -> None:
         if self._plan.is_private:
             scratch = self.leader.pipe.hello.scratch
-            count = len(self._place([self.leader]))
+            count = len(self._settled_places([self.leader])) or 1
             self.shards = [
                 ShardAddress(self.leader, f"ipc://{scratch}/shard-{index}") for index in range(count)
             ]
@@ -148,7 +150,8 @@ class Survey:
                 addresses[owner] = common
             elif owner is not self.leader and owner in self.routes:
                 self.notes.append(f"{owner.name} gets no shard, since not every host reaches it.")
-        places = self._place([remote for remote in owners if remote in addresses or remote is self.leader])
+        eligible = [remote for remote in owners if remote in addresses or remote is self.leader]
+        places = self._settled_places(eligible) or await self._fast_enough(eligible, reach)
         for index, remote in enumerate(places[1:], 1):
             if remote not in addresses:
                 raise UnreachableError(
@@ -220,16 +223,33 @@ class Survey:
                 f"Found no address for {self.leader.name}. For invites to work, give --advertise."
             )
 
-    def _place(self, eligible: list[Remote]) -> list[Remote]:
+    def _settled_places(self, eligible: list[Remote]) -> list[Remote]:
+        """Where --shards puts them, or else where a resumed run's states are, if they can stay there."""
+
         def deal(count: int) -> list[Remote]:
             return [eligible[index % len(eligible)] for index in range(count)]
 
         if self._plan.shards:
             return deal(self._plan.shards)
-        # A resumed run's states stay where they are, if they can.
         before = [store.disk for store in self._record.shards]
-        as_before = deal(len(before))
-        return as_before if before and before == list(map(disk_of, as_before)) else deal(len(eligible))
+        holders = [remote for remote in eligible if remote is self.leader or disk_of(remote) in before]
+        choices = (deal(len(before)), holders)
+        return next((places for places in choices if list(map(disk_of, places)) == before), [])
+
+    async def _fast_enough(self, eligible: list[Remote], reach: Reach) -> list[Remote]:
+        # A requeued job gets other nodes, and the run has failed already if a host has a problem.
+        if self._plan.slurm or any(remote.problems for remote in self.remotes):
+            return eligible
+        sources = {
+            (owner, caller): messages.Source(found[0], self._probes[owner].port, self._probes[owner].secret)
+            for caller in eligible
+            for owner in eligible
+            if (found := reach[caller][owner]) and LOOPBACK not in found  # no link lies within one machine
+        }
+        self.links = Links(eligible, sources, sum(host.slots or 0 for host in self._plan.hosts))
+        await self.links.measure()
+        self.notes += self.links.notes
+        return [remote for remote in eligible if remote not in self.links.shardless]
 
     async def _tunnel_here(self, probe: messages.Probe) -> None:
         self._near_port = probe.port

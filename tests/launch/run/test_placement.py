@@ -1,0 +1,108 @@
+"""Which hosts hold shards, given their links."""
+
+import asyncio
+import re
+import socket
+from contextlib import closing, suppress
+from itertools import permutations
+
+import pytest
+from support.cli_processes import succeeded
+from support.machines import counting_machines, on
+
+from syncline.launch.agent.messages import Pull, Source
+from syncline.launch.agent.meter import pull
+from syncline.launch.agent.probe import LOOPBACK, ProbeServer
+from syncline.launch.hosts.hostfile import HostEntry
+from syncline.launch.hosts.plan import Plan
+from syncline.launch.hosts.remote import Remote
+from syncline.launch.run.links import Links
+from syncline.launch.run.placement import too_slow
+
+
+def slow_among(megabits, kept=()):
+    return too_slow({host: rate * 1e6 for host, rate in enumerate(megabits)}, len(megabits), kept)
+
+
+@pytest.mark.parametrize("rate", [2, 100, 10_000])
+@pytest.mark.parametrize("others", [2, 4, 49])
+def test_a_host_with_a_tenth_of_the_link_gets_no_shard(rate, others):
+    assert slow_among([rate / 10] + [rate] * others) == [0]
+
+
+@pytest.mark.parametrize(
+    "megabits",
+    [
+        [100] * 5,
+        [100, 100, 100, 100, 50],
+        [0.2, 0.2, 0.2, 0.2, 0.05],  # a few packets
+        [40_000, 30_000, 30_000, 20_000, 2000],  # a busy processor
+        [1000, 1000, 100, 100, 100],  # the two may share an uplink
+    ],
+)
+def test_a_difference_that_could_mislead_costs_no_shard(megabits):
+    assert slow_among(megabits) == []
+
+
+def test_only_the_slow_lose_their_shards_however_many_or_badly_measured_the_others_are():
+    assert slow_among([100, 1, 55, 100, 10, 100, 0, 100]) == [6, 1, 4]
+
+
+def test_the_larger_shards_of_the_others_count_against_leaving_a_host_out():
+    rates = {"a": 100e6, "b": 100e6, "c": 40e6}
+    assert too_slow(rates, workers=3) == ["c"]
+    assert too_slow(rates, workers=24) == []
+
+
+def test_a_slow_host_that_must_keep_its_shard_is_not_given_a_larger_one_for_nothing():
+    assert slow_among([10, 100, 100, 100, 10], kept=[0]) == []
+    assert slow_among([10, 100, 100, 100, 1], kept=[0]) == [4]
+
+
+def test_a_failed_measurement_costs_no_shard_and_says_why():
+    plan = Plan(hosts=[HostEntry(name) for name in "abc"])
+    lost = [Remote(plan, host) for host in plan.hosts]
+    links = Links(lost, dict.fromkeys(permutations(lost, 2), Source(LOOPBACK, 0, "")), workers=3)
+    asyncio.run(links.measure())
+    assert links.shardless == []
+    assert links.notes == ["The shards are placed without measuring the links: the connection was lost."]
+
+
+def test_a_probe_sends_more_than_its_token_only_to_who_knows_its_secret():
+    with closing(ProbeServer(0, strict=False, loopback=True)) as server:
+        probe = server.probe
+        with socket.create_connection((LOOPBACK, probe.port), timeout=30) as stranger:
+            stranger.sendall(2 * probe.token.encode() + b"\0\1")
+            heard = b""
+            with suppress(ConnectionResetError):
+                while more := stranger.recv(4096):
+                    heard += more
+        assert heard == probe.token.encode()
+        [rate] = pull(Pull([Source(LOOPBACK, probe.port, probe.secret)], 0.25, 1))
+        assert rate > 1e5
+
+
+def test_a_slow_uplink_keeps_shards_off_its_host_also_when_the_run_resumes(tmp_path):
+    with counting_machines(tmp_path, "desk", "slow", "fast") as hosts:
+        desk, slow, _ = hosts
+        shaping = ["tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "burst", 3200, "latency", "100ms"]
+        for machine in hosts:
+            succeeded(on(machine, *shaping, "rate", "1mbit" if machine is slow else "20mbit"))
+        listed = ["--hosts", "localhost,slow:0,fast"]
+
+        check = succeeded(on(desk, "syncline", "check", *listed, "--broker-host", "slow"))
+        rates = re.search(r"slower direction: slow \((\S+) Mbit/s\), localhost \((\S+) Mbit/s\), fast", check)
+        assert float(rates[1]) < 2 < float(rates[2]) < 40
+        assert re.search(r"wait for slow .* Add --broker-host (localhost|fast)\.", check)
+
+        run = ["syncline", "run", *listed, "--dir", "run", "count.py"]
+        first = on(desk, *run, 2)
+        succeeded(first)
+        assert "No shard goes on slow (" in first.stderr
+        assert "with shards on localhost, fast." in first.stderr
+
+        succeeded(on(slow, "tc", "qdisc", "del", "dev", "eth0", "root"))
+        resumed = on(desk, *run, 2)
+        assert "starts at 2\n" in succeeded(resumed)
+        assert "with shards on localhost, fast." in resumed.stderr
+        assert "Moving" not in resumed.stderr
