@@ -23,7 +23,7 @@ from pathlib import Path
 
 import numpy as np
 from network import Network
-from soak_worker import ELEMENTS, STATES, TENSORS, digest
+from soak_worker import ELEMENTS, JOINED, STATES, TENSORS, amounts, digest, targets
 
 from syncline.nodes.broker.archive import read_states
 from syncline.runtime.net.keys import Keys
@@ -32,29 +32,77 @@ WORKERS = 3
 PORT = 7700
 HANG_SECONDS = 90
 OVERLAP_SHARE = 0.25  # of faults get a second one on top
+ROUNDING = 0.2  # of a step: what `q4` may have held back in a worker that was killed
 
 
 class Violation(Exception):
     """A promise was broken."""
 
 
+def require_none(state, problems):
+    for problem, deltas in problems.items():
+        if deltas:
+            raise Violation(f"In state {state!r}, deltas {sorted(map(int, deltas))} were {problem}.")
+
+
+def distance_left(snapshot):
+    """From the target of the state "auto", as a share of the distance at the start."""
+    goal = targets()
+    return np.linalg.norm([snapshot[name] - goal[name] for name in goal]) / np.linalg.norm([*goal.values()])
+
+
 class Record:
     """What the workers reported."""
 
     def __init__(self):
-        self.sent = {state: set() for state in STATES}
-        self.acknowledged = {state: {} for state in STATES}  # delta -> version
+        self.sent = {state: set() for state in STATES + JOINED}
+        self.acknowledged = {state: {} for state in STATES + JOINED}  # delta -> version
         self.seen = defaultdict(set)  # version of the state "rounds" -> digests
+        self.endings = {state: [] for state in JOINED}  # of each survivor: version, digest
+        self.kept = {state: set() for state in JOINED}  # the survivors' steps since their last drop
+        self.drops = 0
 
     def note(self, kind, state, number, detail=None):
         if kind == "sent":
             self.sent[state].add(number)
         elif kind == "acknowledged":
             self.acknowledged[state][number] = detail
+        elif kind == "closed":
+            self.endings[state].append((number, detail[0]))
+            self.kept[state].update(detail[1])
+        elif kind == "dropped":
+            self.drops += 1
         else:
             self.seen[number].add(detail)
 
     def check(self, snapshots):
+        self._check_deltas(snapshots)
+        self._check_fragments(snapshots["fragments"])
+        for state in JOINED:
+            final = snapshots[state]
+            if self.endings[state] != [(final.version, digest(final))] * WORKERS:
+                raise Violation(f"The workers did not all end with the stored bits of state {state!r}.")
+            least = len(self.acknowledged[state].keys() | self.kept[state])
+            if not least <= round(final.weight) <= len(self.sent[state]):
+                raise Violation(f"State {state!r} did not count each sample once.")
+        if not distance_left(snapshots["auto"]) < 0.5:
+            raise Violation("State 'auto' did not get halfway to its target.")
+
+    def _check_fragments(self, snapshot):
+        """A killed worker's last steps may be in some tensors only, since each is a fragment."""
+        for name in TENSORS:
+            counts = snapshot[name] / amounts(range(len(snapshot[name])))
+            once = set(np.flatnonzero(abs(counts - 1) < ROUNDING).tolist())
+            counted = set(np.flatnonzero(~(abs(counts) < ROUNDING)).tolist())
+            problems = {
+                "counted other than once": counted - once,
+                "acknowledged but lost": self.acknowledged["fragments"].keys() - counted,
+                "counted but never sent": counted - self.sent["fragments"],
+                "not exact at the end": {n for n in self.kept["fragments"] if abs(counts[n] - 1) > 1e-4},
+            }
+            require_none("fragments", problems)
+
+    def _check_deltas(self, snapshots):
         for state in STATES:
             first, *others = (snapshots[state][name] for name in TENSORS)
             counted, acknowledged = set(np.flatnonzero(first).tolist()), self.acknowledged[state]
@@ -66,9 +114,7 @@ class Record:
                 "acknowledged but lost": acknowledged.keys() - counted,
                 "counted but never sent": counted - self.sent[state],
             }
-            for problem, deltas in problems.items():
-                if deltas:
-                    raise Violation(f"In state {state!r}, deltas {sorted(map(int, deltas))} were {problem}.")
+            require_none(state, problems)
             if state == "async" and not len(set(acknowledged.values())) == len(acknowledged):
                 raise Violation("Two async deltas were given one version.")
             if snapshots[state].weight != len(counted):
@@ -141,7 +187,7 @@ class WorkerNode(Node):
             "OPENBLAS_NUM_THREADS": "1",
         }
         # For each state, when the newest acknowledged delta was sent.
-        self.served_since = dict.fromkeys(STATES, 0.0)
+        self.served_since = dict.fromkeys(STATES + JOINED, 0.0)
 
     def start(self):
         argv = [Path(__file__).with_name("soak_worker.py"), self._next, WORKERS]
@@ -155,9 +201,11 @@ class WorkerNode(Node):
             kind, state, number, *_ = event = json.loads(line)
             self._record.note(*event)
             if kind == "sent":
-                sent_at[state], self._next = time.monotonic(), max(self._next, number + WORKERS)
+                sent_at[state, number] = time.monotonic()
+                if state != "auto":  # whose steps name no element
+                    self._next = max(self._next, number + WORKERS)
             elif kind == "acknowledged":
-                self.served_since[state] = sent_at[state]
+                self.served_since[state] = sent_at.pop((state, number))
 
     def kill(self):
         super().kill()
@@ -165,8 +213,7 @@ class WorkerNode(Node):
         self.process.stdin.close()
         self.process.stdout.close()
 
-    def finish(self):
-        self.process.stdin.close()
+    def await_end(self):
         if self.process.wait(HANG_SECONDS):
             raise self.failure()
         self._reader.join()
@@ -180,14 +227,25 @@ def plan(faults, roles, chance):
 
 
 def await_progress(nodes, workers, after):
-    """The seconds until each of `workers` has had a new delta acknowledged in every state."""
+    """Wait until each of `workers` has had a new delta acknowledged in every state.
+
+    Returns the seconds that the states of whole deltas took. A step of the others needs several syncs.
+    """
     start = time.monotonic()
-    while stuck := [w.host for w in workers if min(w.served_since.values()) < start]:
+    seconds = await_states(nodes, workers, STATES, start, after)
+    await_states(nodes, workers, JOINED, start, after)
+    return seconds
+
+
+def await_states(nodes, workers, states, start, after):
+    while stuck := [w.host for w in workers if any(w.served_since[state] < start for state in states)]:
         for node in nodes:
             if node.process.poll() is not None:
                 raise node.failure()
         if time.monotonic() - start > HANG_SECONDS:
-            raise Violation(f"The workers on hosts {stuck} hung for {HANG_SECONDS} s after {after}.")
+            raise Violation(
+                f"The workers on hosts {stuck} hung in {states} for {HANG_SECONDS} s after {after}."
+            )
         time.sleep(0.01)
     return time.monotonic() - start
 
@@ -231,7 +289,9 @@ def soak(directory, faults, shards, liveness, seed):
             recoveries[struck[0] if len(struck) == 1 else ("two", "at once")].append(seconds)
             print(f"{counts.total()}/{faults} {struck} {seconds:.2f} s", file=sys.stderr)
         for worker in workers:
-            worker.finish()
+            worker.process.stdin.close()
+        for worker in workers:
+            worker.await_end()
     # The brokers were killed once more, so these states come from their disks alone.
     return record, read_states([broker.directory for broker in brokers]), counts, recoveries
 
@@ -244,8 +304,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new directory for the logs and stores")
     arguments = parser.parse_args()
-    if not 1 <= arguments.faults <= ELEMENTS // 64:
-        parser.error(f"--faults is from 1 to {ELEMENTS // 64}. For more, run again with another --seed.")
+    if not 1 <= arguments.faults <= ELEMENTS // 128:
+        parser.error(f"--faults is from 1 to {ELEMENTS // 128}. For more, run again with another --seed.")
     with tempfile.TemporaryDirectory() as temporary:
         if arguments.keep:
             arguments.keep.mkdir(0o700)
@@ -264,7 +324,11 @@ def main():
             f"{' '.join(kind):18} {count:5} {len(times):5}  {statistics.median(times):.2f} {max(times):.2f}"
         )
     kills = counts["leader", "kill"] + counts["shard", "kill"]
-    deltas = sum(map(len, record.acknowledged.values()))
+    for state in JOINED:
+        steps = len(record.acknowledged[state])
+        print(f"{state}: {snapshots[state].version} versions, {steps} acknowledged steps")
+    print(f"{record.drops} drops; {distance_left(snapshots['auto']):.1%} of auto's way to its target is left")
+    deltas = sum(len(record.acknowledged[state]) for state in STATES)
     print(f"{counts.total()} faults, {kills} of them broker kills; {deltas} acknowledged deltas counted once")
 
 
