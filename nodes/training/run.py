@@ -33,6 +33,7 @@ from .tally import Tally
 log = logging.getLogger("syncline")
 
 _DEFAULTS = {"codec": "q4"}
+_KEPT = "the state has it already"
 _SAME_NAME = (
     "this thread already has an open run on state %r, so this model got the same weights and is a second "
     "worker on it. Two different models need two names: pass name= to join(). If the other run is left over, "
@@ -202,12 +203,10 @@ class Run:
         )
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
         defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}
+        reason = ""
         if settings.auto and "rule" not in settings.options and settings.options.get("mode") != "async":
             workers = settings.options.get("workers", world_size())
             defaults["rule"], reason = choose_rule(adapter, settings.optimizers, workers)
-            log.info(
-                "auto: if the state is new, its rule is %s, since %s", describe(defaults["rule"]), reason
-            )
         self._thread = thread = ClientThread(settings.address, None, None)
         try:
             thread.start().result()
@@ -237,6 +236,9 @@ class Run:
         self._pacer.join(self._state.fragments.most, free_codec, self._tally.version, monotonic())
         codec = describe(self._state.settings.codec)
         log.info("joined state %r at version %d, with codec %s", settings.name, self._tally.version, codec)
+        if reason:
+            rule = self._state.settings.rule
+            log.info("auto: rule %s, since %s", describe(rule), reason if rule == defaults["rule"] else _KEPT)
 
     # Syncing
 

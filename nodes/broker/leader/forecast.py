@@ -1,4 +1,4 @@
-"""How long each way of syncing would take to reach a good model. docs/auto.md explains the numbers."""
+"""How long each way of syncing would take to reach a good model. docs/choosing.md explains the numbers."""
 
 import math
 from collections.abc import Iterator, Sequence
