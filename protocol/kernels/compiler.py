@@ -1,5 +1,6 @@
 """Compiles the numba kernels for one dtype, and gives them the calls of the numpy form."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 
 from ..scratch import Array, scratch
 from . import fused
@@ -55,12 +57,29 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _compile(kernel: Callable[..., Any], dtype: str, signature: tuple[Any, ...]) -> Any:
+def cache_marker(dtype: str) -> Path | None:
+    """A file beside numba's cache, named after all that would outdate it. None if there can be no cache."""
+    try:
+        probe = numba.njit(cache=True)(_named(fused.add, dtype))
+        facts = numba.__version__, sys.version, get_host_cpu_name(), Path(fused.__file__).stat().st_mtime
+        return Path(
+            probe.stats.cache_path, f"{probe.py_func.__qualname__}_{zlib.crc32(repr(facts).encode()):08x}"
+        )
+    except Exception:
+        return None
+
+
+def _named(kernel: Callable[..., Any], dtype: str) -> FunctionType:
     # numba names cache files after the function, and notices edits to the function's own file only. With
     # one signature to a file, processes that compile at the same time cannot mix their entries up either.
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     named = FunctionType(kernel.__code__, kernel.__globals__)
     named.__qualname__ += f"_{dtype}_{zlib.crc32(source):08x}"
+    return named
+
+
+def _compile(kernel: Callable[..., Any], dtype: str, signature: tuple[Any, ...]) -> Any:
+    named = _named(kernel, dtype)
     try:
         return numba.njit(signature, nogil=True, cache=True, **OPTIONS)(named)
     except Exception:

@@ -41,7 +41,12 @@ def _start(itemsize: int) -> None:
 def _load(itemsize: int) -> None:
     try:
         with _compiling:
-            from .compiler import compile_kernels
+            from .compiler import cache_marker, compile_kernels
+            from .warming import warm
+
+            marker = cache_marker(f"f{itemsize}")
+        if marker and not marker.exists():
+            warm(marker, f"f{itemsize}", _exiting)
         form = SimpleNamespace(**vars(plain))
         steps = compile_kernels(f"f{itemsize}")
         # The pause lets a waiting fork take the lock.
