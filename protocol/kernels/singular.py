@@ -37,7 +37,7 @@ def evened(matrix: Array, factor: float) -> Array:
     squares = np.square(x, spare).reshape(-1)
     norm = math.sqrt(np.add.accumulate(squares, out=squares)[-1])  # unlike `sum`, it has a defined order
     x /= norm
-    if x.shape[0] > x.shape[1]:
+    if len(x) > len(x.T):
         x, length = _iterated(x.T, spare.T)
         x = x.T
     else:

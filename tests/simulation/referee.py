@@ -76,7 +76,7 @@ class Referee:
             self._attendance.hear(message)
             if history := self._by_key.get(self._states_of.get(message.sender)):
                 self._shares[history.name].hear(message)
-        elif isinstance(message, m.Plan):
+        elif isinstance(message, m.SyncPlan):
             self._fired["plan"] += 1
             self._fired["worker left behind"] += message.behind
         elif isinstance(message, m.Receipt) and not message.error:
