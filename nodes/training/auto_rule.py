@@ -1,7 +1,7 @@
 """The rule that `auto=True` gives a new state.
 
 `iso` goes several times as far in a round as `mean`, and most in the directions that the workers neglect.
-That pays for a network whose matrices an element-wise optimizer trains whole. Anything else gets `mean`.
+That pays for a network whose matrices an element-wise optimizer trains. Anything else gets `mean`.
 """
 
 import math
@@ -28,14 +28,16 @@ def choose_rule(adapter: Adapter, optimizers: Sequence[object], workers: int) ->
     frozen = [tensors[name].shape for name in adapter.frozen if is_parameter(tensors[name])]
     if not trained:  # they may be centroids, counts or variances, which must not be extrapolated
         return Mean(), "nothing shows that the model is a neural network"
-    if sum(map(math.prod, frozen)) > sum(map(math.prod, trained)):
-        return Mean(), "most of the model is frozen, and iso overshoots on adapters such as LoRA"
     if sum(map(_is_matrix, trained)) < 2:
         return Mean(), "the model has fewer than two weight matrices"
     for kind in sorted(map(_kind, optimizers or OtherOptimizers(adapter, ()).of_the_model())):
         if not _ELEMENT_WISE.fullmatch(kind):
             return Mean(), f"iso is not known to help the optimizer {kind}"
-    return Iso(momentum=_momentum(workers)), "the model is a neural network that is trained whole"
+    momentum = _momentum(workers)
+    if sum(map(math.prod, frozen)) > sum(map(math.prod, trained)):
+        # Adapters such as LoRA's are few weights at a high rate, so noise soon limits them.
+        return Iso(momentum=round(momentum / 2, 2)), "a small part of a neural network is trained"
+    return Iso(momentum=round(momentum, 2)), "the model is a neural network that is trained whole"
 
 
 def _is_matrix(shape: Sequence[int]) -> bool:
@@ -49,4 +51,4 @@ def _kind(optimizer: object) -> str:
 
 def _momentum(workers: int) -> float:
     """A mean of more deltas has less noise, and bears a longer step: 1 + workers / 2 times its own."""
-    return min(_MOST_MOMENTUM, round(workers / (workers + 2), 2))
+    return min(_MOST_MOMENTUM, workers / (workers + 2))

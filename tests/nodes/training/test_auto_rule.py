@@ -61,19 +61,19 @@ def test_the_optimizer_of_another_model_is_ignored():
     assert rule(network()) is Iso
 
 
-def test_adapters_on_a_frozen_model_get_mean():
+def test_adapters_on_a_frozen_model_get_half_the_momentum():
     adapters = nn.Sequential(nn.Linear(16, 2), nn.Linear(2, 16))
     model = nn.ModuleList([network(), adapters])
-    assert rule(model) is Iso
+    assert choice(model)[0] == Iso(momentum=0.67)
     model[0].requires_grad_(False)
-    assert rule(model) is Mean
+    assert choice(model)[0] == Iso(momentum=0.33)
 
 
 def test_a_frozen_table_or_a_large_mask_does_not_make_a_network_an_adapter():
     model = network()
     model.positions = nn.Parameter(torch.ones(4, 16), requires_grad=False)
     model.register_buffer("mask", torch.full((64, 64), -torch.inf))
-    assert rule(model) is Iso
+    assert choice(model)[0] == choice(network())[0]
 
 
 @pytest.mark.parametrize(
