@@ -436,9 +436,8 @@ class Commit(Tagged):
     replace: bool
     deltas: list[Counted]
     holds_back: bool = False  # its patch is lossy
-    closing: list[
-        Count
-    ] = []  # senders whose deltas `iso` only adds: no training follows to mend an overshoot
+    # Senders whose deltas `iso` only adds: no training follows to mend an overshoot.
+    closing: list[Count] = []
 
 
 class Remainder(Tagged):

@@ -152,11 +152,14 @@ class History:
         )
         require(exact, f"{self.name} ended without what its codec held back")
 
-    def merge(self, version, deltas, shares, weight):
+    def merge(self, version, deltas, shares, weight, closing):
         old = self._ideal[self.version]
         table = np.array([delta.values for delta in deltas])
-        touched = np.any([delta.dense for delta in deltas], axis=0)
-        new = old + self._late_step() + self._step(table, np.array(shares), touched)
+        dense = np.array([delta.dense for delta in deltas])
+        touched = dense.any(axis=0)
+        plain = np.array(closing) & (self.rule == "iso")  # they bypass the rule and its memory
+        new = old + self._late_step() + (shares * plain) @ table
+        new += self._step(table, shares * ~plain, dense[~plain].any(axis=0))
         self._round_size = len(deltas)
         if self.rule == "sum":
             exact = old + table.sum(axis=0)

@@ -172,7 +172,9 @@ class Referee:
             shares = [counted.share for counted in commit.deltas]
             require(len(shares) == 1 and 0 < shares[0] <= 1, "an async version is not one delta's share")
         samples = sum(intent.weight if intent.samples is None else intent.samples for intent in intents)
-        history.merge(commit.version, deltas, shares, samples)
+        closing = [bool(push.pace) and push.pace.occasion is m.Occasion.CLOSING for push in pushes]
+        self._fired["closing delta under iso"] += history.rule == "iso" and any(closing)
+        history.merge(commit.version, deltas, shares, samples, closing)
         require(_same_weight(commit.weight, history.weights[commit.version]), "a sample did not count once")
 
     def _check_tensors(self, history, push, intent, delta):

@@ -48,6 +48,7 @@ EXPECTED = [
     *("fragment", "fragment out of turn", "round of several cuts", "late joiner"),
     *("landing of some arrays", "damage found in a fragment", "round of several codecs"),
     *("plan", "worker left behind", "round that did not wait", "late delta", "shares below 1"),
+    "closing delta under iso",
     *(f"delta in {codec}" for codec in NAMED_CODECS),
     *(f"rule {rule}" for rule in RULES),
     *(f"codec {codec}" for codec in CODECS),
