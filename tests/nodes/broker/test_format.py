@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -67,6 +68,29 @@ async def end_by_sync(client, rule):
         await worker.close()
 
 
+async def address_of(client):
+    return (await client.status()).shards[0].address
+
+
+def tiled_model(phase):
+    return {"tall": wave((600, 6), phase), "small": wave((24, 30), phase), "bias": wave(200, phase)}
+
+
+def train_in_fragments(address, phase, **how):
+    """Five steps of one worker of two. Under `auto` the workers' codecs differ, and closing is plain."""
+    arrays = tiled_model(0)
+    with syncline.join(arrays, name="tiled", broker=address, every=2, fragments=2, workers=2, **how) as run:
+        for step in range(5):
+            for name, values in tiled_model(phase + step).items():
+                arrays[name] += values / 50
+            run.step(1 + phase)
+
+
+async def run_in_fragments(address, first, second):
+    train = partial(asyncio.to_thread, train_in_fragments, address, rule="iso")
+    await asyncio.gather(train(1, **first), train(2, **second))
+
+
 def as_after_a_kill(live, copy):
     return shutil.copytree(live, copy, ignore=shutil.ignore_patterns("lock"))
 
@@ -97,24 +121,34 @@ def recorded(number, moment):
 
 async def continued(directory, copy):
     async with serving(directory) as client, advanced(client, 5):
+        if "tiled" in await client.newer({}):
+            await (await client.open("tiled", tiled_model(0))).push(tiled_model(5))
         return summary(as_after_a_kill(directory, copy))
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_each_format_is_read_bit_for_bit(number, tmp_path):
     assert summary(copy_of(number, tmp_path)) == recorded(number, "opened")
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
     directory = copy_of(number, tmp_path)
     assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
-    assert json.loads((directory / "store.json").read_text())["format"] == 2
+    assert json.loads((directory / "store.json").read_text())["format"] == 3
 
 
 async def test_format_1_is_continued_alike_after_it_is_dealt_anew(tmp_path):
     reshard([copy_of(1, tmp_path)], [tmp_path / "new"])
     assert await continued(tmp_path / "new", tmp_path / "copy") == recorded(1, "continued")
+
+
+async def test_format_3_is_continued_alike_after_it_is_dealt_to_three_shards_and_back(tmp_path):
+    reshard([copy_of(3, tmp_path)], three := [tmp_path / name for name in "abc"])
+    reshard(three, [tmp_path / "new"])
+    assert (await continued(tmp_path / "new", tmp_path / "copy"))["tiled"] == recorded(3, "continued")[
+        "tiled"
+    ]
 
 
 async def test_a_broker_makes_no_version_of_its_own_in_a_format_1_directory(tmp_path):
@@ -140,13 +174,15 @@ def test_chunks_are_dealt_to_shards_as_format_1_deals_them():
 
 
 async def write(target, scratch):
-    """Two runs are in the checkpoint, and the rest in the journal. The last remainder still waits."""
+    """Three runs are in the checkpoint, and the rest in the journal. The last remainder still waits."""
     live = scratch / "live"
     async with serving(live) as client:
         for phase in (1, 2):
             async with advanced(client, phase):
                 pass
+        await run_in_fragments(await address_of(client), {"codec": "n2"}, {"codec": "n2"})
     async with serving(live) as client:
+        await run_in_fragments(await address_of(client), {"auto": True}, {"auto": True, "codec": "n2"})
         for rule in ("median", "fedadam", "mean"):
             await end_by_sync(client, rule)
         async with advanced(client, 3) as workers:
