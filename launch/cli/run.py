@@ -57,7 +57,8 @@ def run(
         typer.Option("--dir", metavar="DIR", help="Keep the run here, and resume it if it is here already."),
     ] = None,
     restarts: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The most restarts of any one process.")
+        int,
+        typer.Option(min=0, metavar="N", help="For each process's failures. Time without one refills it."),
     ] = 5,
     shutdown_timeout: Annotated[
         int,

@@ -49,6 +49,9 @@ class PipedProcess(asyncio.SubprocessProtocol):
     def returncode(self) -> int | None:
         return self._transport.get_returncode()
 
+    def forget_stderr(self) -> None:
+        self._stderr = b""
+
     async def end(self, seconds: float) -> str:
         """Returns the end of what it wrote to stderr. Even if this is cancelled, the process is ended."""
         self.stdin.close()
@@ -130,6 +133,7 @@ class AgentPipe:
                 f"{hello.python} has syncline {hello.version}, but this is {version('syncline')}. "
                 "Install the same version everywhere."
             )
+        self._piped.forget_stderr()  # a login's banner is not why the connection is lost later
         self.hello = hello
         self.is_open = True
         self._reader = asyncio.create_task(self._read())

@@ -9,6 +9,9 @@ from ..agent.messages import Death
 
 # An error this soon after a restart for an error is the script's own, and no passing fault.
 QUICK_SECONDS = 60.0
+REFILL_SECONDS = 600.0  # of running without a failure, for each restart that is given back
+RETRY_SECONDS = (0.5, 2.0, 5.0, 10.0)  # the last is repeated
+REMINDER_SECONDS = 600.0
 HOST_PATIENCE_SECONDS = 600.0
 STOP_PATIENCE_SECONDS = 60.0
 # Less than the leader's own minute, so that the workers are ended before they lose it and raise.
@@ -24,6 +27,13 @@ class Phase(Enum):
     AWAY = auto()  # its host is lost, or cannot start it
     DONE = auto()
     ABANDONED = auto()
+
+
+class HostState(Enum):
+    """What the launcher knows of one host."""
+
+    CONNECTED = auto()  # its agent takes orders
+    AWAY = auto()  # the connection is gone, and it is tried again for as long as the run lasts
 
 
 class RunStage(Enum):
@@ -45,16 +55,32 @@ class Process:
     label: str  # "rank 1 on gpu-box"
     is_worker: bool
     restarts_allowed: int
-    restarts: int = 0
+    restarts: int = 0  # spent on failures, and not yet given back
     starts: int = 0
     phase: Phase = field(init=False)
-    since: float = 0.0
+    since: float = 0.0  # of its last start, or of being AWAY
+    is_alive: bool = False  # started, and not yet known to be gone
+    healthy_seconds: float = 0.0  # run since its last failure, in starts that are over
     failures: list[tuple[float, Death]] = field(default_factory=list)
     is_dismissed: bool = False  # the launcher is ending it, so it is not restarted
     missed_the_stop: bool = False  # a worker that found the broker gone
 
     def __post_init__(self) -> None:
         self.phase = Phase.RUNNING if self.is_worker else Phase.STARTING
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    processes: list[Process]
+    state: HostState = HostState.CONNECTED
+    since: float = 0.0  # of its state
+    reminders: int = 0  # of this absence
+
+
+def retry_seconds(failed_tries: int) -> float:
+    """The pause before the next try at a host, or at a process that its host cannot start."""
+    return RETRY_SECONDS[min(failed_tries, len(RETRY_SECONDS) - 1)]
 
 
 def describe(process: Process, death: Death) -> str:
@@ -69,6 +95,13 @@ def exit_code(death: Death) -> int:
     return 128 - death.code if death.code < 0 else death.code or 1
 
 
+def _end_life(process: Process, now: float) -> None:
+    """A broker that never served was not healthy."""
+    if process.is_alive and process.phase is Phase.RUNNING:
+        process.healthy_seconds += now - process.since
+    process.is_alive = False
+
+
 def _stopped_without(shards: Sequence[str]) -> Ending:
     return Ending(
         1,
@@ -78,9 +111,10 @@ def _stopped_without(shards: Sequence[str]) -> Ending:
 
 
 class Supervision:
-    """Owns every process's phase and budget of restarts, and the run's stage. The leader's process is first.
+    """Owns each host's state, each process's phase and restarts, and the run's stage. The leader is first.
 
-    The first failure is final. Once the run has failed or is stopped, nothing starts.
+    Only a failure spends a restart; an outage never does. The run's first failure is final.
+    Once the run has failed or is stopped, nothing starts.
     """
 
     def __init__(self, processes: list[Process]) -> None:
@@ -116,6 +150,7 @@ class Supervision:
         process.phase = Phase.RUNNING if process.is_worker else Phase.STARTING
         process.since = now
         process.starts += 1
+        process.is_alive = True
 
     def listening(self, broker: Process) -> None:
         broker.phase = Phase.RUNNING
@@ -125,6 +160,27 @@ class Supervision:
         if process.phase is not Phase.AWAY:
             process.phase = Phase.AWAY
             process.since = now
+
+    def host_lost(self, host: Host, now: float) -> None:
+        """What was alive there is reported to `lost`. What was only about to start is away from now on."""
+        host.state = HostState.AWAY
+        host.since = now
+        host.reminders = 0
+        for process in host.processes:
+            if not process.is_alive and process.phase in (Phase.STARTING, Phase.RUNNING):
+                self.blocked(process, now)
+
+    def host_back(self, host: Host, now: float) -> None:
+        host.state = HostState.CONNECTED
+        host.since = now
+
+    def reminder(self, host: Host, now: float) -> str | None:
+        """What to say now and then of a host that stays away."""
+        due = int((now - host.since) // REMINDER_SECONDS)
+        if host.state is not HostState.AWAY or due <= host.reminders:
+            return None
+        host.reminders = due
+        return f"{host.name} has been away for {(now - host.since) / 60:.0f} minutes. Still trying."
 
     def abandon(self, process: Process) -> None:
         """It was waiting to start, and is no longer wanted."""
@@ -158,6 +214,7 @@ class Supervision:
 
     def died(self, process: Process, death: Death, now: float) -> bool:
         """Returns whether to restart it."""
+        _end_life(process, now)
         if process.is_dismissed or (death.code == 0 if process.is_worker else self.is_stopped):
             process.phase = Phase.DONE
             if death.code and not process.is_worker:
@@ -171,8 +228,12 @@ class Supervision:
             return True  # not its fault, so it costs nothing
         earlier = process.failures[-1][1] if process.failures else Death(0)
         process.failures.append((now, death))
+        healthy_seconds = process.healthy_seconds
+        process.healthy_seconds = 0.0
+        process.restarts = max(process.restarts - int(healthy_seconds // REFILL_SECONDS), 0)
+        # However long it took: a script that fails at its very end would be run again for ever.
         is_same = death.last_line != "" and death == earlier
-        if death.code > 0 and earlier.code > 0 and (now - process.since < QUICK_SECONDS or is_same):
+        if death.code > 0 and earlier.code > 0 and (healthy_seconds < QUICK_SECONDS or is_same):
             self._give_up(process, 2, "It failed again after a restart.", now)
         elif self.is_stopped or process.restarts == process.restarts_allowed:
             spent = f"It had used up its restarts ({process.restarts}); see --restarts."
@@ -182,13 +243,16 @@ class Supervision:
         return self._failure is None
 
     def lost(self, process: Process, now: float) -> bool:
-        """Its host is lost. Returns whether to restart it when the host is back."""
-        if not self.wants(process) or process.restarts == process.restarts_allowed:
+        """Its host is lost. Returns whether to start it when the host is back, which spends no restart.
+
+        What is allowed no restarts at all must not run twice, whatever ended it.
+        """
+        _end_life(process, now)
+        if not self.wants(process) or not process.restarts_allowed:
             process.phase = Phase.ABANDONED
             if not process.is_worker and self.wants(process):
                 self._fail(Ending(1, f"Lost {process.label}, which cannot be restarted."))
             return False
-        process.restarts += 1
         self._went_down(process, Phase.AWAY)
         process.since = now
         return True
@@ -209,19 +273,26 @@ class Supervision:
             how = "Stopped" if was_stopped else "Finished"
             return Ending(0, f"{how} without {lost}." if lost else f"{how}.")
         if phases == {Phase.ABANDONED}:
-            return Ending(1, "Lost every worker's host.")
+            return Ending(1, "Lost every worker's host, and --restarts is 0.")
         if self.is_stopped:
             reason = (
                 f"Stopped. Ended the workers that were still running {STOP_PATIENCE_SECONDS:.0f} s later."
             )
             return Ending(0, reason) if self.is_overdue(now) else None
-        for process in self._processes:
-            is_needed = not process.is_worker or Phase.RUNNING not in phases
-            if is_needed and process.phase is Phase.AWAY and now - process.since >= HOST_PATIENCE_SECONDS:
+        for process in self._awaited():
+            if now - process.since >= HOST_PATIENCE_SECONDS:
                 return Ending(
                     1, f"Gave up on {process.label} after {HOST_PATIENCE_SECONDS / 60:.0f} minutes."
                 )
         return None
+
+    def _awaited(self) -> list[Process]:
+        """What is away, and holds up the run. Any one worker would do, so only the last to go counts."""
+        awaited = [broker for broker in self._brokers if broker.phase is Phase.AWAY]
+        away = [worker for worker in self._workers if worker.phase is Phase.AWAY]
+        if away and not any(worker.phase is Phase.RUNNING for worker in self._workers):
+            awaited.append(max(away, key=lambda worker: worker.since))
+        return awaited
 
     def _went_down(self, process: Process, phase: Phase) -> None:
         process.phase = phase

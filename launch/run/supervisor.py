@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +16,8 @@ from ..agent.serve import ranks_in, status_at, stop_at
 from ..hosts.pipe import HostLostError
 from ..hosts.remote import Remote
 from ..transcript import Transcript
-from .supervision import Ending, Phase, Process, Supervision, describe
+from .supervision import Ending, Host, HostState, Phase, Process, Supervision, describe, retry_seconds
 
-RETRY_SECONDS = (0.5, 2.0, 5.0, 10.0)  # the last is repeated
 CHECKPOINT_SECONDS = 300.0
 _UNANNOUNCED_SECONDS = 2.0  # a shorter wait for the workers to end is not worth a line
 
@@ -52,15 +51,19 @@ class Supervisor:
         self._say = transcript.say
         self._on_event = on_event
         self._supervision = Supervision([each.process for each in assignments])
-        self._ready: set[Remote] = set()
+        self._hosts: dict[Remote, Host] = {}
         self._running: dict[Assignment, str] = {}  # with the name by which its agent knows it
         self._tasks: set[asyncio.Task[None]] = set()
         self._task_error: BaseException | None = None
         self._changed = asyncio.Event()
 
     def keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
-        self._ready.add(remote)
+        processes = [each.process for each in self._brokers + self._workers if each.remote is remote]
+        self._hosts[remote] = Host(remote.name, processes)
         self.spawn(self._keep_connected(remote, reconnect))
+
+    def is_connected(self, remote: Remote) -> bool:
+        return self._hosts[remote].state is HostState.CONNECTED and remote.pipe.is_open
 
     async def start_brokers(self) -> bool:
         """Returns whether they all serve. If not, the run has failed."""
@@ -143,6 +146,8 @@ class Supervisor:
                 death = await assignment.remote.pipe.run(order, partial(self._hear, assignment))
             except HostLostError:
                 again = supervision.lost(process, time.monotonic())
+                if not again and supervision.wants(process):
+                    self._say(f"{process.label} will not start again, since --restarts is 0.", always=True)
             else:
                 again = supervision.died(process, death, time.monotonic())
                 if again:
@@ -162,11 +167,10 @@ class Supervisor:
         remote = assignment.remote
 
         def can_start() -> bool:
-            is_connected = remote in self._ready and remote.pipe.is_open
-            return is_connected and (supervision.all_serve or not process.is_worker)
+            return self.is_connected(remote) and (supervision.all_serve or not process.is_worker)
 
         complaint = ""
-        delays = _retry_delays()
+        tries = itertools.count()
         while True:
             await self._until(lambda: can_start() or not supervision.wants(process))
             if not supervision.wants(process):
@@ -183,7 +187,7 @@ class Supervisor:
                     complaint = text
                     self._say(f"{text} {_effect(stalls=not process.is_worker)}. Trying again.")
                 supervision.blocked(process, time.monotonic())
-                await asyncio.sleep(next(delays))
+                await asyncio.sleep(retry_seconds(next(tries)))
             else:
                 return order if supervision.wants(process) else None
 
@@ -213,16 +217,18 @@ class Supervisor:
         self._changed.set()
 
     async def _keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
+        supervision = self._supervision
+        host = self._hosts[remote]
         while True:
             await remote.pipe.lost()
-            self._ready.discard(remote)
+            supervision.host_lost(host, time.monotonic())
             cause = await remote.disconnect()
             if remote.is_local:
                 raise Error(f"The launcher's agent on this machine died. {cause}".strip())
             effect = _effect(stalls=any(broker.remote is remote for broker in self._brokers))
             self._say(f"Lost {remote.name}{f' ({cause})' if cause else ''}. {effect}. Trying to get it back.")
-            for delay in _retry_delays():
-                await asyncio.sleep(delay)
+            for tries in itertools.count():
+                await asyncio.sleep(retry_seconds(tries))
                 try:
                     await reconnect()
                     break
@@ -231,7 +237,9 @@ class Supervisor:
                     if str(error) != cause:
                         cause = str(error)
                         self._say(f"{remote.name} is not back yet: {cause}")
-            self._ready.add(remote)
+                if reminder := supervision.reminder(host, time.monotonic()):
+                    self._say(reminder)
+            supervision.host_back(host, time.monotonic())
             self._say(f"{remote.name} is back.")
             self._changed.set()
 
@@ -249,7 +257,7 @@ class Supervisor:
             await asyncio.sleep(0.5)
 
     def _signal_workers(self, name: str) -> None:
-        for remote in self._ready:
+        for remote in filter(self.is_connected, self._hosts):
             self.spawn(_tell_if_there(remote, messages.EndWorkers(name)))
 
     def _alive(self, assignments: list[Assignment]) -> list[Assignment]:
@@ -271,10 +279,6 @@ class Supervisor:
                 async with asyncio.timeout(min(left, 1)):
                     await self._changed.wait()
         return True
-
-
-def _retry_delays() -> Iterator[float]:
-    return itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1]))
 
 
 def _effect(stalls: bool) -> str:

@@ -1,7 +1,7 @@
 """What is restarted, and how a run ends, on a hand-set clock."""
 
 from syncline.launch.agent.messages import Death
-from syncline.launch.run.supervision import Ending, Process, Supervision
+from syncline.launch.run.supervision import Ending, Host, HostState, Process, Supervision, retry_seconds
 
 DONE, KILLED = Death(0), Death(-9)
 
@@ -64,6 +64,95 @@ def test_losing_one_host_does_not_end_the_run():
         assert run.ending(now=10_000) is None
         run.died(b, DONE, now=10_000)
         assert run.ending(now=10_000) == Ending(0, "Finished without rank 0.")
+
+
+def test_an_outage_spends_no_restart_and_needs_none():
+    for victim in (1, 2):
+        run, process = (parts := supervise())[0], parts[victim]
+        assert run.died(process, KILLED, now=0)
+        for now in range(1, 100):
+            run.started(process, now)
+            assert run.lost(process, now)
+        assert run.died(process, KILLED, now=100)
+        assert run.lost(process, now=101)
+        assert run.ending(now=101) is None
+
+
+def kills_borne(lifetimes):
+    run, _, a, _ = supervise()
+    now = 0
+    for kills, seconds in enumerate(lifetimes):
+        run.started(a, now)
+        now += seconds
+        if not run.died(a, KILLED, now):
+            return kills
+    return len(lifetimes)
+
+
+def test_ten_healthy_minutes_give_back_one_restart_up_to_the_budget():
+    assert kills_borne([600] * 50) == 50
+    assert kills_borne([599] * 50) == 2
+    assert kills_borne([1, 1, 600, 1, 1]) == 3
+    assert kills_borne([1, 1, 86_400, 1, 1, 1]) == 4
+
+
+def test_healthy_time_adds_up_across_outages_and_time_away_is_none():
+    for seconds, is_restarted in [(300, True), (100, False)]:
+        run, _, a, _ = supervise(restarts=1)
+        run.died(a, Death(1, "one error"), now=0)
+        for start in (0, 1000):
+            run.started(a, start)
+            run.lost(a, start + seconds)
+        run.started(a, now=2000)
+        assert run.died(a, Death(1, "another"), now=2001) == is_restarted
+
+
+def test_a_broker_that_never_serves_earns_no_restart():
+    run, broker, _, _ = supervise(restarts=1)
+    run.died(broker, KILLED, now=0)
+    run.started(broker, now=0)
+    assert not run.died(broker, KILLED, now=3600)
+
+
+def test_neither_an_outage_nor_a_refill_hides_a_script_that_keeps_failing():
+    for seconds, message in [(1, "another"), (7200, "the same")]:
+        run, _, a, _ = supervise(restarts=5)
+        run.died(a, Death(1, "the same"), now=0)
+        run.started(a, now=0)
+        run.lost(a, now=1)
+        run.started(a, now=500)
+        assert not run.died(a, Death(1, message), now=500 + seconds)
+
+
+def test_a_host_that_stays_away_is_tried_every_ten_seconds_and_named_every_ten_minutes():
+    run, _, a, _ = supervise()
+    host = Host("spot", [a])
+    assert [retry_seconds(tries) for tries in (0, 1, 3, 10**6)] == [0.5, 2, 10, 10]
+    for start in (0, 5000):
+        run.host_lost(host, start)
+        said = [run.reminder(host, start + seconds) for seconds in range(0, 1300, 10)]
+        assert list(filter(None, said)) == [
+            f"spot has been away for {minutes} minutes. Still trying." for minutes in (10, 20)
+        ]
+        assert (host.state, run.ending(start + 1300)) == (HostState.AWAY, None)
+        run.host_back(host, start + 1300)
+        assert (host.state, run.reminder(host, start + 4000)) == (HostState.CONNECTED, None)
+
+
+def test_a_worker_whose_host_is_lost_before_its_restart_does_not_keep_the_run_from_finishing():
+    run, _, a, b = supervise()
+    run.died(a, KILLED, now=1)
+    run.host_lost(Host("spot", [a]), now=1)
+    run.died(b, DONE, now=2)
+    assert run.ending(now=2) == Ending(0, "Finished without rank 0.")
+
+
+def test_the_last_worker_gets_its_ten_minutes_however_long_another_has_been_away():
+    run, _, a, b = supervise()
+    run.lost(a, now=0)
+    run.lost(b, now=3600)
+    assert run.ending(now=4199) is None
+    assert run.ending(now=4200) == Ending(1, "Gave up on rank 1 after 10 minutes.")
 
 
 def test_a_run_waits_ten_minutes_for_a_shard_or_its_last_worker():
