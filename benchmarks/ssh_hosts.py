@@ -150,6 +150,15 @@ class SshHosts:
     def __exit__(self, *_):
         self._stack.close()
 
+    def move(self, machine, address):
+        """As a new lease does: the name follows, and whatever is sent to the old address vanishes."""
+        script = f"ip -4 address flush dev eth0 && ip address add {address}/24 dev eth0"
+        subprocess.run(machine.command(["sh", "-c", script]), check=True)
+        for each in self:
+            names = each.home.parent / "etc/hosts"
+            names.write_text(names.read_text().replace(f"{machine.address} ", f"{address} "))
+        machine.address = address
+
     def __getitem__(self, name):
         return self._machines[name]
 

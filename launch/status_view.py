@@ -38,6 +38,10 @@ def render(status: Status, console: Console, *, timers: bool = False, live: bool
     parts: list[RenderableType] = [_title("broker", facts)]
     if len(status.shards) > 1:
         parts.append(_shard_table(status))
+    for shard in status.shards:
+        if shard.up and shard.unreached_by:
+            place = f"shard {shard.index} at {shard.address}"
+            parts.append(_text(f"{place} cannot be reached by {_some(shard.unreached_by)}", "bold red"))
     if timers:
         shards = [(f"shard {shard.index}", shard.timers) for shard in status.shards if shard.index]
         parts.append(timer_table([("broker", status.timers), *shards]))
@@ -120,8 +124,11 @@ def _plan(plan: PlanStatus, workers: list[WorkerStatus]) -> Iterator[Text]:
         facts.append(f"training {fmean(shares):.0%} of the time")
     yield _title("auto", facts)
     if plan.behind:
-        more = f" and {len(plan.behind) - 4} more" if len(plan.behind) > 4 else ""
-        yield _text(f"too slow to wait for: {', '.join(plan.behind[:4])}{more}", "yellow")
+        yield _text(f"too slow to wait for: {_some(plan.behind)}", "yellow")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _worker_table(workers: list[WorkerStatus], awaited: set[str]) -> Table:
@@ -142,7 +149,8 @@ def _worker_table(workers: list[WorkerStatus], awaited: set[str]) -> Table:
 def _shard_table(status: Status) -> Table:
     table = _table(["address", "shard", "link"], ["sent", "received"])
     for shard in status.shards:
-        link = Text("up") if shard.up else Text("DOWN", "bold red")
+        trouble = "DOWN" if not shard.up else "UNREACHED" if shard.unreached_by else None
+        link = Text(trouble, "bold red") if trouble else Text("up")
         traffic = show_bytes(shard.bytes_sent), show_bytes(shard.bytes_received)
         table.add_row(_text(shard.address), str(shard.index), link, *traffic)
     return table

@@ -221,6 +221,9 @@ class Report(Tagged):
     bytes_received: Count
     index: Count = 0  # from a shard: the log is safe with it up to here
     room: MemoryForStates | None = None  # from a shard
+    unreached: Annotated[
+        list[Count], Meta(max_length=1024)
+    ] = []  # from a worker: the shards it dials in vain
 
 
 class Announce(Tagged):

@@ -54,6 +54,7 @@ class ShardStatus(Struct):
     timers: dict[str, float]
     bytes_sent: int
     bytes_received: int
+    unreached_by: list[str] = []  # the workers that dial it in vain, although they reach the leader
 
 
 class Status(Struct):

@@ -134,10 +134,15 @@ class LoopHost(ProcessResources):
                 return True
         return False
 
+    def last_answered(self, address: str) -> str:
+        """With the number at which its name last answered, if it has. Nothing is looked up."""
+        if not has_name(address):
+            return address
+        name, port = split_address(address)
+        return tcp_address(self._answered.get(name, name), port)
+
     def subscribe(self, address: str, on_hint: Callable[[Frame], None]) -> Subscription:
-        if has_name(address):
-            name, port = split_address(address)
-            address = tcp_address(self._answered.get(name, name), port)
+        address = self.last_answered(address)
         return Subscriber(
             self._thread.context, self._loop, address, self._credentials, partial(self.guarded, on_hint)
         )

@@ -93,6 +93,20 @@ class TryProbes(AgentOrder):
     probes: list[Probe]
 
 
+class Knock(AgentOrder):
+    """Answers the IP addresses at which a broker with the invite's keys answered, best first."""
+
+    names: list[str]
+    port: int
+    invite: str
+
+
+class OwnNumber(AgentOrder):
+    """Answers this host's IP address on the route to another, or None if there is no route."""
+
+    towards: str
+
+
 class Pull(AgentOrder):
     """Answers the bits a second that come from each source."""
 
@@ -175,6 +189,7 @@ class Death(Struct, frozen=True):
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
     | Put | Get | Exists | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
+    | Knock | OwnNumber
 )  # fmt: skip
 
 

@@ -22,6 +22,7 @@ import msgspec
 
 from ...protocol.errors import Error, StorageError, UsageError
 from ...protocol.status import Status
+from ...runtime.net.names import own_number_towards
 from . import messages
 from .children import GRACE_SECONDS, Child
 from .claim import ClaimHolder, machine_id
@@ -144,6 +145,12 @@ class Agent:
                     self._probe_servers.pop().close()
             case messages.TryProbes(probes):
                 return try_probes(probes)
+            case messages.Knock():
+                from .knock import knock
+
+                return knock(order)
+            case messages.OwnNumber(towards):
+                return own_number_towards(towards)
             case messages.Pull():
                 return pull(order)
             case messages.ListRanks(invite):
@@ -241,8 +248,10 @@ def _write_secret(path: Path, text: bytes) -> bytes:
     try:
         if not (path.exists() and path.read_bytes() == text):
             path.parent.mkdir(0o700, exist_ok=True)  # old temporary files may have been cleared away
-            with open(path, "wb", opener=partial(os.open, mode=0o600)) as file:
+            unfinished = path.with_suffix(".unfinished")  # a process may be reading the old one
+            with open(unfinished, "wb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(text)
+            unfinished.replace(path)
     except OSError as error:
         raise StorageError(
             f"cannot write {path}: {error.strerror}. Make room there, or set TMPDIR on that host."

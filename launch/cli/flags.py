@@ -59,6 +59,7 @@ def make_plan(flags: Flags) -> Plan:
         ssh_config=str(flags.ssh_config.absolute()) if flags.ssh_config else None,
         copy=flags.copy,
         invite=None if flags.broker is None else _invite(flags.broker, flags.key),
+        invite_source=flags.broker,
         directory=str(flags.directory.expanduser()) if flags.directory else None,
         durable=not flags.volatile,
         restarts=flags.restarts,

@@ -27,6 +27,7 @@ BROKER = [
 ]
 SHARD = [
     ("shard_up", "up", "1 while the leader hears from the shard."),
+    ("shard_unreached_workers", "unreached_by", "Workers that reach the leader, but not this shard."),
     ("shard_sent_bytes_total", "bytes_sent", "Bytes that the shard has sent."),
     ("shard_received_bytes_total", "bytes_received", "Bytes that the shard has received."),
     ("shard_phase_seconds_total", "timers", "The shard's time in each phase."),

@@ -15,6 +15,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     ssh_config: str | None = None
     copy: bool = False
     invite: str | None = None  # of a broker that runs already: start only workers
+    invite_source: str | None = None  # as it was given, which may be a file
     directory: str | None = None
     durable: bool = True
     restarts: int = 0

@@ -20,6 +20,7 @@ from ..transcript import Transcript, worker_name
 from .directory import RunDirectory, StorePath, new_directory
 from .orders import StartOrders, broker_name
 from .ranks import Places
+from .routes import Routes
 from .stores import path_of, prepare_stores
 from .supervision import Ending, Process
 from .supervisor import Assignment, Supervisor
@@ -107,14 +108,16 @@ class Launcher:
         stores = await self._open_stores()
         assignments = [*self._brokers(orders, stores), *self._workers(orders)]
         self._supervisor = supervisor = Supervisor(assignments, self.transcript, self.on_event)
+        self._routes = Routes(plan, survey, orders, supervisor, self._say)
         for remote in survey.remotes:
             supervisor.keep_connected(remote, partial(self._reconnect, remote))
 
         if await supervisor.start_brokers():
             self._publish(stores, orders.invite(None))
             supervisor.start_workers()
+            self._routes.keep(partial(self.run.put, self.run.invite))
             if not plan.invite:
-                supervisor.spawn(places.hold_here(orders.invite(None)))
+                supervisor.spawn(places.hold_here(str(self.run.invite)))
             if self.on_start:
                 await self.on_start()
         ending = await supervisor.ending()
@@ -125,6 +128,7 @@ class Launcher:
 
     async def _reconnect(self, remote: Remote) -> None:
         await self._survey.prepare(remote)
+        await self._routes.rejoin(remote)
         await self._places.claim_through(remote)
 
     async def _check_hosts(self) -> None:

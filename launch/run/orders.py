@@ -25,11 +25,12 @@ class StartOrders:
         self._survey = survey
         self._keys = keys
         self._run_id = run_id
+        self.joined_invite = plan.invite  # of a broker that runs already, which may move
 
     def invite(self, remote: Remote | None) -> str:
         """For a host, or given None for this machine."""
-        if self._plan.invite:
-            return self._plan.invite
+        if self.joined_invite:
+            return self.joined_invite
         route = self._survey.routes[remote]
         return self._keys.invite(route) if self._keys else route
 
@@ -40,8 +41,7 @@ class StartOrders:
             argv.append(f"--shards={len(self._survey.shards)}")
         else:
             argv = [word for word in argv if not word.startswith("--metrics")]
-            argv.append(f"--leader={self._survey.routes[shard.remote]}")
-            argv.append(f"--advertise={shard.advertise or shard.bind}")
+            argv += await self._address_flags(index)
         if directory:
             argv.append(f"--dir={directory}")
         if self._keys:
@@ -49,6 +49,19 @@ class StartOrders:
         command = [messages.PYTHON, *map(os.fsencode, argv)]
         environment = self._plan.environment | {LOG_VARIABLE: b"1"}
         return messages.Start(broker_name(index), command, environment, is_worker=False)
+
+    async def rewrite_addresses(self, remote: Remote) -> None:
+        """Processes are given addresses in files, which they read again when they have to dial anew."""
+        await remote.write_secret("invite", self.invite(remote))
+        for index, shard in enumerate(self._survey.shards):
+            if index and shard.remote is remote:
+                await self._address_flags(index)
+
+    async def _address_flags(self, index: int) -> list[str]:
+        shard = self._survey.shards[index]
+        leader = await shard.remote.write_secret("leader", self._survey.routes[shard.remote])
+        own = await shard.remote.write_secret(f"address-{index}", shard.advertise or shard.bind)
+        return [f"--leader={leader}", f"--advertise={own}"]
 
     async def for_worker(self, remote: Remote, rank: int, local_rank: int, world_size: int) -> messages.Start:
         variables = {

@@ -70,7 +70,7 @@ class Process:
 
 
 @dataclass(eq=False)
-class Host:
+class SupervisedHost:
     name: str
     processes: list[Process]
     state: HostState = HostState.CONNECTED
@@ -81,6 +81,12 @@ class Host:
 def retry_seconds(failed_tries: int) -> float:
     """The pause before the next try at a host, or at a process that its host cannot start."""
     return RETRY_SECONDS[min(failed_tries, len(RETRY_SECONDS) - 1)]
+
+
+def address_for_all(current: str, reached: Sequence[Sequence[str]]) -> str | None:
+    """Given where each caller reached a broker, best first. An address that still works is kept."""
+    candidates = [current, *(reached[0] if reached else [])]
+    return next((each for each in candidates if reached and all(each in found for found in reached)), None)
 
 
 def describe(process: Process, death: Death) -> str:
@@ -161,7 +167,7 @@ class Supervision:
             process.phase = Phase.AWAY
             process.since = now
 
-    def host_lost(self, host: Host, now: float) -> None:
+    def host_lost(self, host: SupervisedHost, now: float) -> None:
         """What was alive there is reported to `lost`. What was only about to start is away from now on."""
         host.state = HostState.AWAY
         host.since = now
@@ -170,11 +176,11 @@ class Supervision:
             if not process.is_alive and process.phase in (Phase.STARTING, Phase.RUNNING):
                 self.blocked(process, now)
 
-    def host_back(self, host: Host, now: float) -> None:
+    def host_back(self, host: SupervisedHost, now: float) -> None:
         host.state = HostState.CONNECTED
         host.since = now
 
-    def reminder(self, host: Host, now: float) -> str | None:
+    def reminder(self, host: SupervisedHost, now: float) -> str | None:
         """What to say now and then of a host that stays away."""
         due = int((now - host.since) // REMINDER_SECONDS)
         if host.state is not HostState.AWAY or due <= host.reminders:

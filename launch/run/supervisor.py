@@ -16,7 +16,16 @@ from ..agent.serve import ranks_in, status_at, stop_at
 from ..hosts.pipe import HostLostError
 from ..hosts.remote import Remote
 from ..transcript import Transcript
-from .supervision import Ending, Host, HostState, Phase, Process, Supervision, describe, retry_seconds
+from .supervision import (
+    Ending,
+    HostState,
+    Phase,
+    Process,
+    SupervisedHost,
+    Supervision,
+    describe,
+    retry_seconds,
+)
 
 CHECKPOINT_SECONDS = 300.0
 _UNANNOUNCED_SECONDS = 2.0  # a shorter wait for the workers to end is not worth a line
@@ -51,7 +60,7 @@ class Supervisor:
         self._say = transcript.say
         self._on_event = on_event
         self._supervision = Supervision([each.process for each in assignments])
-        self._hosts: dict[Remote, Host] = {}
+        self._hosts: dict[Remote, SupervisedHost] = {}
         self._running: dict[Assignment, str] = {}  # with the name by which its agent knows it
         self._tasks: set[asyncio.Task[None]] = set()
         self._task_error: BaseException | None = None
@@ -59,11 +68,16 @@ class Supervisor:
 
     def keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
         processes = [each.process for each in self._brokers + self._workers if each.remote is remote]
-        self._hosts[remote] = Host(remote.name, processes)
+        self._hosts[remote] = SupervisedHost(remote.name, processes)
         self.spawn(self._keep_connected(remote, reconnect))
 
     def is_connected(self, remote: Remote) -> bool:
         return self._hosts[remote].state is HostState.CONNECTED and remote.pipe.is_open
+
+    def serves(self, remote: Remote) -> bool:
+        """Whether all of a host's brokers do."""
+        phases = {broker.process.phase for broker in self._brokers if broker.remote is remote}
+        return self.is_connected(remote) and phases <= {Phase.RUNNING}
 
     async def start_brokers(self) -> bool:
         """Returns whether they all serve. If not, the run has failed."""

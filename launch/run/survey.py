@@ -40,7 +40,7 @@ class Survey:
     def __init__(self, plan: Plan, record: Record) -> None:
         self._plan = plan
         self._record = record
-        self._tunnels: list[Tunnel] = []
+        self.tunnels: dict[Remote | None, Tunnel] = {}  # by who enters them, as `routes`
         self._probes: dict[Remote, messages.Probe] = {}
         self.remotes = [Remote(plan, host) for host in plan.hosts]
         self.leader = self.remotes[0]
@@ -70,7 +70,7 @@ class Survey:
 
     async def close(self) -> None:
         await disconnect(self.remotes)
-        await asyncio.gather(*(tunnel.close() for tunnel in self._tunnels))
+        await asyncio.gather(*(tunnel.close() for tunnel in self.tunnels.values()))
 
     @property
     def _reached(self) -> list[Remote]:
@@ -111,11 +111,9 @@ class Survey:
 
     async def _open_probe(self, remote: Remote, probe: messages.Probe | None = None) -> None:
         probe = probe or await self._listen(remote)
-        self._probes[remote] = structs.replace(
-            probe, names=tuple(dict.fromkeys(await self._names_of(remote)))
-        )
+        self._probes[remote] = structs.replace(probe, names=tuple(dict.fromkeys(await self.names_of(remote))))
 
-    async def _names_of(self, remote: Remote) -> list[str]:
+    async def names_of(self, remote: Remote) -> list[str]:
         """Guesses at a host's address, best first. Only one that is seen to work is used."""
         if remote.host.address:
             return [remote.host.address]
@@ -276,7 +274,7 @@ class Survey:
         tunnel = Tunnel(
             remote.host, self._plan.ssh_config, from_host=from_host, entrance=entrance, target=target
         )
-        self._tunnels.append(tunnel)
+        self.tunnels[remote if from_host else None] = tunnel
         await tunnel.open()
 
 

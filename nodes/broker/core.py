@@ -24,6 +24,7 @@ from ...protocol.status import Status
 from ...runtime.host import Host, Progress
 from ...runtime.limits import Limits
 from ...runtime.net.channel import BEATS, Traffic
+from ...runtime.net.link import Locate
 from ...runtime.storage.disk import Disk, Extent
 from .admission import Admission
 from .checkpoints import Checkpointer
@@ -62,6 +63,7 @@ class BrokerConfig:
     address: str = ""  # as workers should dial it
     announce: str = ""
     leader: str | None = None
+    locate_leader: Locate | None = None
     shards: int = 1
     liveness: float = 15.0
     limits: Limits = field(default_factory=Limits)
@@ -134,6 +136,7 @@ class BrokerCore:
             self.shard,
             self._disk,
             leader=leader,
+            locate=self._config.locate_leader,
             own_address=self._config.address,
             traffic=self._traffic,
             stopped=host.stopped,
@@ -163,6 +166,10 @@ class BrokerCore:
         return status_of(
             self.leader, self.report(), self._config.address, bool(self._disk), now - self._started, now
         )
+
+    @property
+    def uplink(self) -> Uplink | None:
+        return self._uplink
 
     def report(self) -> Report:
         return Report(self._host.stopwatch.seconds, self._traffic.sent, self._traffic.received)

@@ -25,9 +25,17 @@ from ...runtime.host import Progress
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.memory import kernels_fit, room_for_states
-from ...runtime.net.addresses import is_local, is_wildcard, normal_address, split_address, tcp_address
+from ...runtime.net.addresses import (
+    has_name,
+    is_local,
+    is_wildcard,
+    normal_address,
+    split_address,
+    tcp_address,
+)
 from ...runtime.net.keys import Keys, parse_target, require_text
 from ...runtime.net.listener import Listener, as_seen_from, resolved
+from ...runtime.net.locator import Locator, WatchedFile
 from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.disk import Extent
@@ -43,6 +51,7 @@ from .shard.executor import Shard
 logger = logging.getLogger("syncline")
 
 _MOST_SHARDS = 1024
+_PLACE_SECONDS = 1.0
 
 
 class Broker:
@@ -88,8 +97,12 @@ class Broker:
             )
         if not isinstance(liveness, int | float) or not 0.05 <= liveness < math.inf:
             raise UsageError(f"liveness is a number of seconds from 0.05 up, not {liveness!r}.")
+        self._advertised = WatchedFile(advertise) if advertise else None
+        if advertise and os.path.isfile(advertise):
+            advertise = parse_target(advertise).address
         self._config: BrokerConfig = BrokerConfig(
             address=normal_address(advertise) if advertise else "",
+            locate_leader=Locator(leader).locate if leader else None,
             leader=parse_target(leader).address if leader else None,
             shards=shards,
             liveness=float(liveness),
@@ -131,7 +144,7 @@ class Broker:
         if self._service and not self._service.ended.done():
             raise UsageError("This broker is running already.")
         keys = Keys.load(self._key, create=True) if self._key else None
-        service = _Service(keys, self._stopwatch)
+        service = _Service(keys, self._stopwatch, self._advertised)
         start = partial(service.start, self._directory, self._bind, self._announce_port, self._config)
         try:
             await asyncio.wrap_future(service.thread.submit(start))
@@ -174,10 +187,11 @@ class _Service(LoopHost):
     core: BrokerCore
     address: str
 
-    def __init__(self, keys: Keys | None, stopwatch: Stopwatch) -> None:
+    def __init__(self, keys: Keys | None, stopwatch: Stopwatch, advertised: WatchedFile | None) -> None:
         self.thread = LoopThread("syncline-broker")
         super().__init__(self.thread, keys.credentials if keys else None, self._fail, stopwatch)
         self._keys = keys
+        self._advertised = advertised
         self._process = os.getpid()
         self.ended: Future[None] = self.thread.ended
         self._failure: Error | None = None
@@ -215,6 +229,20 @@ class _Service(LoopHost):
         self._cleanup.callback(self.core.close)
         self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)
         self._stage = _ServiceStage.SERVING
+        if self._advertised or (is_wildcard(bound) and self.is_here(place)):
+            self._review_place(place)
+
+    def _review_place(self, place: str) -> None:
+        """A further shard's address follows the file that gave it, or else the machine's own."""
+        if not (uplink := self.core.uplink):
+            return
+        if self._advertised:
+            place = self._advertised.news() or place
+        elif not self.is_here(place) and not has_name(leader := self.last_answered(uplink.leader)):
+            found = as_seen_from(leader, self._listener.address)
+            place = place if is_wildcard(found) else found
+        uplink.advertise(place)
+        self.call_at(self.now() + _PLACE_SECONDS, partial(self._review_place, place))
 
     def reply(self, route: Hashable, frame: Frame) -> None:
         started = time.perf_counter()

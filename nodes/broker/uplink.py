@@ -10,7 +10,7 @@ from ...protocol.frames import encode
 from ...protocol.messages import PROTOCOL, REVISION, Hello, MemoryForStates, Message, Order, Report, Welcome
 from ...runtime.host import Host
 from ...runtime.net.channel import Traffic
-from ...runtime.net.link import Link
+from ...runtime.net.link import Link, Locate
 from ...runtime.storage.disk import Disk
 from .shard.executor import Shard
 
@@ -44,6 +44,7 @@ class Uplink:
         disk: Disk | None,
         *,
         leader: str,
+        locate: Locate | None,
         own_address: str,
         traffic: Traffic,
         stopped: Callable[[Error | None], None],
@@ -56,12 +57,23 @@ class Uplink:
         self._incarnation = host.random_id()
         self._dials = 0
         self._beats = 0
-        self._link = Link(host, self, leader, self._hello, traffic)
+        self._link = Link(host, self, leader, self._hello, traffic, locate)
 
     @property
     def enrolled(self) -> bool:
         """Whether the leader is there, and has given this shard its place."""
         return self._link.up and self._shard.index is not None
+
+    @property
+    def leader(self) -> str:
+        return self._link.address
+
+    def advertise(self, address: str) -> None:
+        """The leader learns of it from a new Hello, and tells the workers."""
+        if address != self._own_address:
+            logger.info("This shard is now at %s.", address)
+            self._own_address = address
+            self._link.reset()
 
     def send(self, message: Message) -> None:
         self._link.send(message)

@@ -17,7 +17,7 @@ from ...runtime.host import WorkerHost
 from ...runtime.limits import over_limit
 from ...runtime.net.addresses import beside
 from ...runtime.net.channel import BEATS, Traffic
-from ...runtime.net.link import Link
+from ...runtime.net.link import Link, Locate
 from .announcements import Announcements
 from .calls import Call, CallProgress, Calls, Cancelled, Condition, Steps
 from .outage import EXPLAIN_SECONDS, Absence, Contact, Outage
@@ -69,7 +69,14 @@ class Links:
     until `outage` gives up.
     """
 
-    def __init__(self, host: WorkerHost, address: str, identity: m.Hello, timeout: float | None) -> None:
+    def __init__(
+        self,
+        host: WorkerHost,
+        address: str,
+        identity: m.Hello,
+        timeout: float | None,
+        locate: Locate | None = None,
+    ) -> None:
         self.host = host
         self.address = address
         self.calls = Calls(host.stopwatch)
@@ -87,7 +94,7 @@ class Links:
         self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
         self._wants_data = False  # a client that only asks for the status dials no shard
         self._reported = (0, 0)
-        self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic)
+        self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic, locate)
         host.call_at(host.now() + self.outage.first_seconds, self._judge_outage)
         self._plan_beat()
 
@@ -202,6 +209,7 @@ class Links:
     def link_up(self, link: Link) -> None:
         assert link.welcome
         if link is self.control:
+            self.address = link.address
             if self.welcome and self.welcome.cluster != link.welcome.cluster:
                 for opening in list(self.openings.values()):
                     opening.lose("The broker was restarted without its directory, or with another")
@@ -317,7 +325,9 @@ class Links:
             link.beat(excused=backlogged)
         self._judge_outage()
         if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
-            self.control.send(m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received))
+            report = m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received)
+            report.unreached = [shard for shard, link in self.data.items() if link.is_failing]
+            self.control.send(report)
             self._reported = self.traffic.sent, self.traffic.received
         for asked in self._asked.values():
             if asked.explanation and self.control.up and now - asked.explained >= EXPLAIN_SECONDS:

@@ -18,6 +18,7 @@ from ...protocol.messages import PROTOCOL, Hello
 from ...runtime.events import BrokerMissed, tell_launcher
 from ...runtime.loop import LoopHost, LoopThread
 from ...runtime.net.keys import parse_target, require_text
+from ...runtime.net.locator import Locator
 from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.ranks import rank
 from ...runtime.stopwatch import Stopwatch
@@ -80,6 +81,7 @@ class ClientThread:
             raise UsageError(
                 "No broker is named. Pass its address, set SYNCLINE_BROKER, or use `syncline run`."
             )
+        self._locate = Locator(address).locate
         self._target = parse_target(address, key or os.environ.get("SYNCLINE_KEY", "").strip())
         self._timeout = _seconds(os.environ.get("SYNCLINE_TIMEOUT") or None if timeout is None else timeout)
         machine = socket.gethostname()[:100]
@@ -110,7 +112,9 @@ class ClientThread:
         return self._thread.submit(self._connect)
 
     def _connect(self) -> None:
-        self._core = WorkerCore(Links(self._host, self._target.address, self._hello, self._timeout))
+        self._core = WorkerCore(
+            Links(self._host, self._target.address, self._hello, self._timeout, self._locate)
+        )
 
         links = self.core.links
         self._host.shards = lambda: len(links.welcome.shards) if links.welcome else 1

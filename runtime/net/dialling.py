@@ -26,7 +26,7 @@ _PROBE_SECONDS = 3.0
 _monitors = count()
 
 
-def _secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
+def secure(socket: zmq.Socket[bytes], credentials: Credentials | None) -> None:
     if credentials:
         socket.curve_serverkey = credentials.broker_public.encode()
         socket.curve_secretkey = credentials.secret.encode()
@@ -105,7 +105,7 @@ class Dealer:
         socket.reconnect_ivl = -1
         socket.connect_timeout = 3000
         socket.sndhwm = socket.rcvhwm = 0  # byte credits bound the queues
-        _secure(socket, credentials)
+        secure(socket, credentials)
         self._monitor = _Monitor(context, loop, socket, self._note)
         self._started = loop.time()
         self._stage = _Stage.CONNECTING
@@ -197,7 +197,7 @@ class Subscriber:
         self._on_hint = on_hint
         self._socket = socket = make_socket(context, zmq.SUB, address, 4096)
         socket.reconnect_ivl_max = 10_000  # behind a firewall or a tunnel, this port never answers
-        _secure(socket, credentials)
+        secure(socket, credentials)
         socket.subscribe(b"")
         self._monitor = _Monitor(context, loop, socket, lambda event: None)
         with suppress(zmq.ZMQError):

@@ -12,6 +12,8 @@ from .channel import Channel, Traffic
 
 _DENIALS = 3  # a broker that dies in mid-handshake looks like one denial
 
+Locate = Callable[[str], str]  # from the address last dialled to the one to dial now
+
 
 class LinkOwner(Protocol):
     def link_up(self, link: "Link") -> None: ...
@@ -29,20 +31,27 @@ class LinkState(Enum):
 
 
 class Link:
-    """Dials one address until it is closed, each time with a new wire and a new channel.
+    """Dials one broker until it is closed, each time with a new wire and a new channel.
 
     It has both while GREETING or UP, and neither otherwise. Messages reach the owner only between a `link_up`
     and the next `link_down`, in order and with none missing. `welcome` and `hangup` outlive the wire that
-    they describe.
+    they describe. Before each dial, `locate` may say that the broker has moved.
     """
 
     def __init__(
-        self, host: Host, owner: LinkOwner, address: str, hello: Callable[[], Hello], traffic: Traffic
+        self,
+        host: Host,
+        owner: LinkOwner,
+        address: str,
+        hello: Callable[[], Hello],
+        traffic: Traffic,
+        locate: Locate | None = None,
     ) -> None:
         self._host = host
         self._owner = owner
         self._hello = hello
         self._traffic = traffic
+        self._locate = locate
         self.address = address
         self._state = LinkState.RESTING
         self.welcome: Welcome | None = None
@@ -56,6 +65,11 @@ class Link:
     @property
     def up(self) -> bool:
         return self._state is LinkState.UP
+
+    @property
+    def is_failing(self) -> bool:
+        """Down, and not merely on its first dial."""
+        return self._failures > 0
 
     @property
     def delivered(self) -> bool:
@@ -108,6 +122,8 @@ class Link:
     def _dial(self) -> None:
         if self._state is LinkState.CLOSED:
             return
+        if self._locate:
+            self.address = self._locate(self.address)
         hello = self._hello()
         self._wire = self._host.dial(self.address, self._receive, self.reset)
         self._channel = Channel(

@@ -96,3 +96,17 @@ def test_figures_round_into_the_next_unit():
         "1 min 0 s",
         "1 h 0 min",
     ]
+
+
+def test_a_shard_that_only_its_leader_reaches_is_not_shown_as_up():
+    status = status_of([worker_status(0)])
+    for shard in status.shards:
+        shard.unreached_by = ["a", "b", "c", HOSTILE, "e", "f"]
+    text = shown(status)
+    assert {"tcp://10.0.0.1:7700 0 UNREACHED 10 B 20 B", "tcp://10.0.0.2:7700 1 DOWN 30 B 40 B"} <= set(
+        squeezed(text)
+    )
+    (line,) = [line for line in squeezed(text) if "cannot be reached" in line]
+    assert line.startswith("shard 0 at tcp://10.0.0.1:7700 cannot be reached by a, b, c, ")
+    assert line.endswith(" and 2 more")
+    assert "\x1b" not in text

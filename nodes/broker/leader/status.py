@@ -1,5 +1,6 @@
 """The leader's view of a run, as a Status."""
 
+from collections import defaultdict
 from itertools import count
 
 from ....protocol.messages import NO_VERSION, Report
@@ -17,13 +18,25 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
         (beside(address, f.address or ""), f.peer is not None, f.report)
         for f in leader.log.followers.values()
     ]
+    unreached_by: defaultdict[int, list[str]] = defaultdict(list)
+    for client in leader.clients.values():
+        for index in set(client.report.unreached):
+            unreached_by[index].append(client.peer.hello.name)
     return Status(
         uptime=uptime,
         durable=durable,
         stopping=leader.shutdown.begun,
         timers=own.timers,
         shards=[
-            ShardStatus(index, place, up, report.timers, report.bytes_sent, report.bytes_received)
+            ShardStatus(
+                index,
+                place,
+                up,
+                report.timers,
+                report.bytes_sent,
+                report.bytes_received,
+                sorted(unreached_by[index]),
+            )
             for index, (place, up, report) in enumerate(shards)
         ],
         states=[

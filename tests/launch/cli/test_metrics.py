@@ -70,3 +70,10 @@ def test_a_busy_metrics_port_is_one_line():
 def test_a_malformed_metrics_address_is_misuse(endpoint):
     with pytest.raises(syncline.UsageError, match="PORT or HOST:PORT"):
         MetricsServer(endpoint)
+
+
+def test_each_shard_counts_the_workers_that_cannot_reach_it():
+    status = status_of([worker_status(0)])
+    status.shards[1].unreached_by = ["a", "b"]
+    samples = [sample for sample in exposed(status) if sample.name == "syncline_shard_unreached_workers"]
+    assert {sample.labels["shard"]: sample.value for sample in samples} == {"0": 0, "1": 2}

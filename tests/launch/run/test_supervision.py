@@ -1,7 +1,15 @@
 """What is restarted, and how a run ends, on a hand-set clock."""
 
 from syncline.launch.agent.messages import Death
-from syncline.launch.run.supervision import Ending, Host, HostState, Process, Supervision, retry_seconds
+from syncline.launch.run.supervision import (
+    Ending,
+    HostState,
+    Process,
+    SupervisedHost,
+    Supervision,
+    address_for_all,
+    retry_seconds,
+)
 
 DONE, KILLED = Death(0), Death(-9)
 
@@ -126,7 +134,7 @@ def test_neither_an_outage_nor_a_refill_hides_a_script_that_keeps_failing():
 
 def test_a_host_that_stays_away_is_tried_every_ten_seconds_and_named_every_ten_minutes():
     run, _, a, _ = supervise()
-    host = Host("spot", [a])
+    host = SupervisedHost("spot", [a])
     assert [retry_seconds(tries) for tries in (0, 1, 3, 10**6)] == [0.5, 2, 10, 10]
     for start in (0, 5000):
         run.host_lost(host, start)
@@ -142,7 +150,7 @@ def test_a_host_that_stays_away_is_tried_every_ten_seconds_and_named_every_ten_m
 def test_a_worker_whose_host_is_lost_before_its_restart_does_not_keep_the_run_from_finishing():
     run, _, a, b = supervise()
     run.died(a, KILLED, now=1)
-    run.host_lost(Host("spot", [a]), now=1)
+    run.host_lost(SupervisedHost("spot", [a]), now=1)
     run.died(b, DONE, now=2)
     assert run.ending(now=2) == Ending(0, "Finished without rank 0.")
 
@@ -261,3 +269,10 @@ def test_a_host_that_cannot_start_a_worker_spends_no_restart_and_holds_up_nobody
     assert (a.restarts, run.ending(now=1000)) == (0, None)
     run.died(b, DONE, now=1000)
     assert run.ending(now=1000) == Ending(0, "Finished without rank 0.")
+
+
+def test_an_address_is_kept_while_all_reach_it_and_gives_way_only_to_one_that_all_reach():
+    assert address_for_all("old", [["new", "old"], ["new", "old"]]) == "old"
+    assert address_for_all("old", [["old", "near", "new"], ["new"]]) == "new"
+    assert address_for_all("old", [["old"], ["new"]]) is None
+    assert address_for_all("old", []) is None
