@@ -96,15 +96,20 @@ class Tunnel:
             raise _PortRefusedError(f"ssh cannot open a tunnel. Does sshd allow TCP forwarding? ({cause})")
 
     async def _keep(self) -> None:
-        entrance = self.entrance
         while True:
             if self._ssh:
                 await self._ssh.stdout.read()
                 await self._end()
             await asyncio.sleep(RETRY_SECONDS)
             try:
-                await self._log_in(entrance)
+                await self._reopen()
             except Error as error:
                 self.problem = str(error)
-                if self._from_host and isinstance(error, _PortRefusedError):
-                    entrance = random.choice(PORTS)
+
+    async def _reopen(self) -> None:
+        try:
+            await self._log_in(self.entrance)
+        except _PortRefusedError:
+            if not self._from_host:
+                raise
+            await self._log_in(random.choice(PORTS))

@@ -113,13 +113,13 @@ def test_a_tunnel_is_opened_anew_although_sshd_still_holds_its_port(hosts):
 def test_a_host_that_returns_without_a_way_to_the_broker_is_named_and_starts_nothing(hosts):
     desk, one, _ = hosts
     wall = ["ipproto", "tcp", "dport", 7700, "prohibit"]
-    with running(desk, "--hosts", "desk,one", "--shards", 1, "--port", 7700) as run:
-        run.expect_progress(1)
+    with running(desk, "--hosts", "one", "--shards", 1, "--port", 7700) as run:
+        run.expect_progress(0)
         succeeded(on(one, "ip", "rule", "add", *wall))
         drop_ssh(desk)
         run.expect("one is not back yet: it cannot reach the broker")
         succeeded(on(one, "ip", "rule", "delete", *wall))
-        run.expect("rank 1 of 2", 2)
+        run.expect("rank 0 of 1", 2)
 
 
 def test_status_names_a_daemons_shard_that_workers_cannot_reach_and_the_shard_may_move(hosts):
