@@ -13,8 +13,18 @@ from msgspec import Struct
 EVENTS_VARIABLE = "SYNCLINE_EVENTS"
 # Set only for the launcher's own brokers. One that a script starts goes on logging to its stderr.
 LOG_VARIABLE = "SYNCLINE_LOG_EVENTS"
+COPIES_VARIABLE = "SYNCLINE_COPIES"
+LAST_CALL_VARIABLE = "SYNCLINE_LAST_CALL"
 
 AUTO_HINT = "join(..., auto=True) measures the steps and links, and usually reaches a good model sooner."
+
+
+class LastCall:
+    """The bytes on the socket over which an agent asks its workers for their copies, before it ends them."""
+
+    ASKED = b"?"
+    HEARD = b"."
+    WRITTEN = b"!"
 
 
 class Listening(Struct, tag=True):

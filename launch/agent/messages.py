@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from ...protocol.claim import Claim
+from ...protocol.copy_label import CopyLabel
 from ...runtime.events import ProcessEvent
 
 # Starts every line from an agent, which tells it from whatever a login script prints.
@@ -46,6 +47,20 @@ class Source(Struct, frozen=True):
     address: str
     port: int
     secret: str
+
+
+class CopiesPlace(Struct):
+    """Where a worker leaves its copies."""
+
+    folder: bytes
+    is_listed: bool  # in the host's home, for a search that has no run directory
+
+
+class HostCopies(Struct):
+    """Each by its path."""
+
+    labels: list[tuple[bytes, CopyLabel]] = []
+    unreadable: list[tuple[bytes, str]] = []  # with the reason
 
 
 class AgentOrder(Struct, tag=True):
@@ -135,13 +150,21 @@ class Put(AgentOrder):
 
 
 class Get(AgentOrder):
-    """Answers the next pieces of a stopped broker's directory, and none after the last."""
+    """Answers the next pieces of a stopped broker's directory or of a copy, and none after the last."""
 
     directory: bytes
 
 
-class Exists(AgentOrder):
+class Summarize(AgentOrder):
+    """Answers a `StoreSummary`, after reading all of a stopped broker's directory."""
+
     directory: bytes
+
+
+class FindCopies(AgentOrder):
+    """Answers the `HostCopies` in these folders, and in any other that can be found."""
+
+    folders: list[bytes]
 
 
 class Remove(AgentOrder):
@@ -163,6 +186,7 @@ class Start(AgentOrder):
     environment: dict[str, bytes]
     neighbours: int = 1  # processes that share the cores, this one included
     is_worker: bool = True
+    copies: CopiesPlace | None = None
 
 
 class Terminate(AgentOrder):
@@ -188,7 +212,7 @@ class Death(Struct, frozen=True):
 
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
-    | Put | Get | Exists | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
+    | Put | Get | Summarize | FindCopies | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
     | Knock | OwnNumber
 )  # fmt: skip
 

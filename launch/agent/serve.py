@@ -26,6 +26,7 @@ from ...runtime.net.names import own_number_towards
 from . import messages
 from .children import GRACE_SECONDS, Child
 from .claim import ClaimHolder, machine_id
+from .copies import LastCaller, find_copies
 from .environment import environment_for
 from .meter import pull
 from .notices import NoticeRelay
@@ -35,6 +36,9 @@ from .transfer import all_files, read_pieces, write_pieces
 LIST_RANKS_SECONDS = 10.0
 # The path of a Unix socket has at most 103 bytes, and the scratch directory holds the broker's.
 MAX_TEMPORARY_PATH_BYTES = 50
+# For the workers' last copies. The first is short, since a signal's sender may be in a hurry.
+LAST_CALL_SECONDS = 2.0
+ORPHANED_LAST_CALL_SECONDS = 60.0
 _REPLACED = "replaced"
 
 
@@ -66,6 +70,7 @@ class Agent:
         self._scratch = Path(tempfile.mkdtemp(prefix="syncline-", dir=None if fits else "/tmp"))
         self._lock = os.open(self._scratch, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._last_caller = LastCaller(self._scratch)
 
     def serve(self, leased: bool) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -94,6 +99,8 @@ class Agent:
             workers = [child for name, child in self._children.items() if name in self._workers]
             brokers = [child for child in self._children.values() if child not in workers]
             followers = list(self._followers)
+        if not self._workers_ended.is_set():
+            self._last_caller.ask(ORPHANED_LAST_CALL_SECONDS)
         deadline = time.monotonic() + GRACE_SECONDS
         _end(workers, deadline)  # first, since they may need a broker to close
         _end(brokers, max(deadline, time.monotonic() + 2))
@@ -160,19 +167,27 @@ class Agent:
             case messages.Put(directory, pieces, durable):
                 write_pieces(_path(directory), pieces, durable)
             case messages.Get(directory):
-                if directory not in self._downloads:
-                    self._downloads[directory] = _read_store(_path(directory))
-                return next(self._downloads[directory], [])
-            case messages.Exists(directory):
-                return _path(directory).is_dir() and any(_path(directory).iterdir())
+                # One that has ended or failed is forgotten, so that it can be tried again.
+                download = self._downloads.pop(directory, None) or _read_store_or_copy(_path(directory))
+                if pieces := next(download, []):
+                    self._downloads[directory] = download
+                return pieces
+            case messages.Summarize(directory):
+                from ...nodes.broker.archive import summarize
+
+                return summarize(_path(directory))
+            case messages.FindCopies(folders):
+                return find_copies(list(map(_path, folders)))
             case messages.Remove(directory):
                 shutil.rmtree(_path(directory), ignore_errors=True)
             case messages.WriteSecret(name, text):
                 with self._starting:
                     return _write_secret(self._scratch / name, text.encode())
             case messages.EndWorkers(name):
-                with self._starting:
+                if not self._workers_ended.is_set():
                     self._workers_ended.set()
+                    self._last_caller.ask(LAST_CALL_SECONDS)
+                with self._starting:
                     for worker in self._workers & self._children.keys():
                         self._children[worker].signal(signal.Signals[name])
             case messages.Start():
@@ -189,7 +204,7 @@ class Agent:
                 child.notify(number)
 
     def _run(self, order: messages.Start) -> messages.Death:
-        environment = environment_for(order)
+        environment = environment_for(order) | self._last_caller.variables(order.copies)
         program = os.fsencode(sys.executable) if order.argv[0] == messages.PYTHON else order.argv[0]
         with self._starting:
             if self._closing:
@@ -308,6 +323,10 @@ def _locate(command: list[bytes]) -> list[bytes]:
     if os.path.isfile(name):
         return [*python, b"--", *command]
     raise UsageError(f"there is no {name} in {os.getcwd()}.")
+
+
+def _read_store_or_copy(path: Path) -> Iterator[list[messages.FilePiece]]:
+    return read_pieces(path.parent, [path]) if path.suffix == ".copy" else _read_store(path)
 
 
 def _read_store(directory: Path) -> Iterator[list[messages.FilePiece]]:

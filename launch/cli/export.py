@@ -1,19 +1,20 @@
 """`syncline export`."""
 
 import logging
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...protocol.errors import StorageError, UsageError
+from ...protocol.errors import StorageError, UnreachableError, UsageError
 from ...protocol.text import printable
 from ..terminal import show_bytes
+from .run import Hostfile, SshConfig
 from .target import TIMEOUT, BrokerOption, KeyOption, TimeoutOption, named_broker
 
 if TYPE_CHECKING:
     from ...nodes.snapshot import Snapshot
+    from ..run.finding import Query
 
 
 def export(
@@ -22,23 +23,44 @@ def export(
     broker: BrokerOption = None,
     directories: Annotated[
         list[Path] | None,
-        typer.Option("--dir", metavar="DIR", help="A run's directory, or a stopped broker's: one per shard."),
+        typer.Option(
+            "--dir", metavar="DIR", help="A run's directory, a folder of copies, or each stopped shard's."
+        ),
     ] = None,
     key: KeyOption = None,
     timeout: TimeoutOption = TIMEOUT,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Look for the workers' copies on these hosts, over ssh.")
+    ] = None,
+    hostfile: Hostfile = None,
+    ssh_config: SshConfig = None,
+    model_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="Which model, if copies of several are found.")
+    ] = None,
 ) -> None:
-    """Write a state's newest version as safetensors."""
+    """Write a state's newest version as safetensors, from its broker or from what survives of its run."""
     import asyncio
 
-    from ..run.directory import find_broker
+    from ..run.directory import RunDirectory, find_broker, find_run
+    from ..run.finding import Query, read_live_run
+    from .flags import Flags, hosts_to_search
     from .output import check_output
 
     check_output(output)
+    listed = hosts_to_search(Flags(hosts=hosts, hostfile=hostfile, ssh_config=ssh_config, broker=broker))
+    query = Query(state, listed, str(ssh_config) if ssh_config else None, model_id)
     directory = directories[0] if directories else None
-    if address := named_broker(broker, directory) or find_broker(directory):
+    if listed and not directory:
+        snapshot = _read(query, [])
+    elif address := named_broker(broker, directory):
         snapshot = asyncio.run(_pull(state, address, key, timeout))
+    elif (live := find_run(directory)) and (address := find_broker(live)):
+        try:
+            snapshot = asyncio.run(_pull(state, address, key, timeout))
+        except UnreachableError as error:
+            snapshot = asyncio.run(read_live_run(RunDirectory(live), query, error))
     else:
-        snapshot = _read(state, directories or [_newest_run()])
+        snapshot = _read(query, directories or _newest_run())
     _save(snapshot, state, output)
     size = show_bytes(output.stat().st_size)
     print(printable(f"wrote version {snapshot.version} of {state!r} to {output} ({size})"))
@@ -51,31 +73,33 @@ async def _pull(name: str, address: str, key: Path | None, timeout: float) -> "S
         return await (await client.observe(name, wait=False)).pull()
 
 
-def _newest_run() -> Path:
+def _newest_run() -> list[Path]:
     from ..run.directory import newest_first
 
-    if not (runs := newest_first()):
-        raise UsageError("No run was started from here. Give --broker with an address, or --dir.")
-    logging.getLogger("syncline").info("Reading the newest run, in %s.", runs[0].path)
-    return runs[0].path
+    if runs := newest_first():
+        logging.getLogger("syncline").info("Reading the newest run, in %s.", runs[0].path)
+    return [run.path for run in runs[:1]]
 
 
-def _read(name: str, directories: list[Path]) -> "Snapshot":
+def _read(query: "Query", directories: list[Path]) -> "Snapshot":
+    import asyncio
+
     from ...nodes.broker.archive import read_states
-    from ..run.stores import store_directories
+    from ...nodes.copies import copies_in
+    from ..run.directory import RunDirectory
+    from ..run.finding import read_copies, read_stopped_run, state_in
 
     for directory in directories:
         if not directory.is_dir():
             raise UsageError(
-                f"There is no directory {directory}. Give --dir a run's or a broker's directory."
+                f"There is no directory {directory}. Give --dir a run's or a broker's directory. "
+                "If that is gone, give only --hosts."
             )
-    with ExitStack() as stack:
-        found = [stack.enter_context(store_directories(directory)) for directory in directories]
-        states = read_states([store for stores in found for store in stores])
-    if name not in states:
-        known = ", ".join(map(repr, sorted(states)[:20])) or "none"
-        raise UsageError(f"{directories[0]} has no state {name!r}. Its states: {known}.")
-    return states[name]
+    if len(set(directories)) == 1 and (run := RunDirectory(directories[0])).exists():
+        return asyncio.run(read_stopped_run(run, query))
+    if all(map(copies_in, directories)):
+        return asyncio.run(read_copies(directories, query))
+    return state_in(read_states(directories), query.name, directories[0])
 
 
 def _save(snapshot: "Snapshot", name: str, path: Path) -> None:

@@ -71,6 +71,16 @@ def make_plan(flags: Flags) -> Plan:
     )
 
 
+def hosts_to_search(flags: Flags) -> list[HostEntry]:
+    """For `export`, which starts no workers."""
+    _refuse_conflicts(flags, in_slurm=False)
+    if flags.hostfile is None and flags.hosts is None:
+        return []
+    if flags.broker is not None:
+        raise UsageError("Give --broker or hosts to search, not both.")
+    return [structs.replace(host, slots=0) for host in _listed_hosts(flags, in_slurm=False)]
+
+
 def _refuse_conflicts(flags: Flags, in_slurm: bool) -> None:
     if flags.hostfile is not None and flags.hosts is not None:
         raise UsageError("Give --hostfile or --hosts, not both.")

@@ -1,6 +1,7 @@
 """A run's directory: its record, lock, key, invite and logs."""
 
 import fcntl
+import itertools
 import os
 import secrets
 import shutil
@@ -15,19 +16,20 @@ from msgspec import Struct
 
 from ...protocol.errors import StorageError, UsageError
 from ...protocol.text import printable
-from ...runtime.storage.files import explained, write_atomically
+from ...runtime.storage.files import explained, flush_directory, write_atomically
 from ..hosts.hostfile import HostEntry
 
 RUNS = Path(".syncline")
 FORMAT = 1
 STARTING_SECONDS = 10.0
 _LOCK = "run.lock"
+_ASIDE = "before-"
 _POINTER = ".path"  # a file under RUNS that holds the path of a run
 _OWN_FILES = (_LOCK, ".gitignore", "failure")
 
 
 class StorePath(Struct, frozen=True):
-    """Where a shard keeps its states."""
+    """Where a shard keeps its states, or a host its copies."""
 
     host: HostEntry | None  # None if the path is relative to the run directory
     path: str
@@ -45,6 +47,8 @@ class Record(Struct):
     ssh_config: str | None = None
     port: int = 0
     shards: list[StorePath] = []  # the leader's first; none until brokers have served from them
+    copies: list[StorePath] = []  # of every host that has had a worker
+    rebuilt: dict[str, int] = {}  # the id that each state was last given, when it was rebuilt
 
 
 class RunDirectory:
@@ -55,13 +59,35 @@ class RunDirectory:
         self.logs = self.path / "logs"
         self.key = self.path / "key"
         self.invite = self.path / "invite"
-        self.fetched = self.path / "fetched"  # copies of other hosts' shards, until brokers start again
+        self.fetched = self.path / "fetched"  # other hosts' stores, until brokers start again
         self._record = self.path / "run.json"
         self._failure = self.path / "failure"
         self._lock: int | None = None
 
     def exists(self) -> bool:
         return (self.path / _LOCK).is_file()
+
+    def path_of(self, place: StorePath) -> Path:
+        return Path(place.path) if place.host else self.path / place.path
+
+    def set_aside(self, record: Record) -> "RunDirectory":
+        """A directory within this one, which is the run as it stands. Its stores stay where they are."""
+        places = (self.path / f"{_ASIDE}{number}" for number in itertools.count(1))
+        aside = RunDirectory(next(path for path in places if not path.exists()))
+        shards = [store if store.host else StorePath(None, f"../{store.path}") for store in record.shards]
+        with explained("write", aside.path):
+            aside.path.mkdir(0o700)
+            aside.write(Record(secrets.token_hex(4), ssh_config=record.ssh_config, shards=shards))
+            (aside.path / _LOCK).touch(0o600)
+            if self.fetched.exists():  # it may be all that is left of a host
+                self.fetched.rename(aside.fetched)
+            flush_directory(aside.path)
+        return aside
+
+    def stores_set_aside(self) -> list[StorePath]:
+        records = [RunDirectory(path).read() for path in self.path.glob(f"{_ASIDE}*")]
+        stores = (store for record in records for store in record.shards)
+        return [StorePath(store.host, store.path.removeprefix("../")) for store in stores]
 
     def is_live(self) -> bool:
         with suppress(OSError), (self.path / _LOCK).open() as lock:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ...protocol.errors import UsageError
 from ...runtime.events import ProcessEvent
 from ...runtime.net.keys import Keys
+from ..agent.messages import CopiesPlace
 from ..agent.notices import NOTICES
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
@@ -21,7 +22,7 @@ from .directory import RunDirectory, StorePath, new_directory
 from .orders import StartOrders, broker_name
 from .ranks import Places
 from .routes import Routes
-from .stores import path_of, prepare_stores
+from .stores import copies_of, prepare_stores
 from .supervision import Ending, Process
 from .supervisor import Assignment, Supervisor
 from .survey import Survey
@@ -137,6 +138,8 @@ class Launcher:
                 f"{self.run.path} holds states, which this run would not use. Give another --dir."
             )
         await self._survey.take()
+        if self._record.shards and not all(remote.pipe.is_open for remote in self._survey.remotes):
+            self._say("To resume without a host that is gone for good, leave it out of the hosts.")
         raise_problems(self._survey.remotes)
         for note in self._survey.notes:
             self._say(note)
@@ -156,6 +159,8 @@ class Launcher:
         record.command = command
         record.port = self._survey.port
         record.ssh_config = plan.ssh_config or record.ssh_config
+        used = filter(None, (copies_of(plan, record, remote) for remote in self._survey.remotes))
+        record.copies = list({(place.disk, place.path): place for place in (*record.copies, *used)}.values())
         self.run.write(record)
 
     async def _open_stores(self) -> list[StorePath]:
@@ -163,7 +168,7 @@ class Launcher:
         if self._plan.invite or not self._plan.durable:
             return []
         remotes = [shard.remote for shard in self._survey.shards]
-        stores = await prepare_stores(self.run, self._record, remotes, self._say)
+        stores = await prepare_stores(self.run, self._record, remotes, self._survey.remotes, self.transcript)
         shutil.rmtree(self.run.fetched, ignore_errors=True)  # about to go stale
         return stores
 
@@ -172,7 +177,7 @@ class Launcher:
         restarts = self._plan.restarts if stores else 0
         for index, shard in enumerate(self._survey.shards):
             process = Process(self._label(broker_name(index), shard.remote), False, restarts)
-            directory = path_of(self.run, stores[index]) if stores else None
+            directory = self.run.path_of(stores[index]) if stores else None
             brokers.append(Assignment(process, shard.remote, partial(orders.for_broker, index, directory)))
         return brokers
 
@@ -180,9 +185,17 @@ class Launcher:
         workers = []
         for rank, (remote, local_rank) in enumerate(self._places, self._places.first_rank):
             process = Process(self._label(worker_name(rank), remote), True, self._plan.restarts)
-            order = partial(orders.for_worker, remote, rank, local_rank, self._places.world_size)
+            order = partial(
+                orders.for_worker, remote, rank, local_rank, self._places.world_size, self._copies(remote)
+            )
             workers.append(Assignment(process, remote, order, rank))
         return workers
+
+    def _copies(self, remote: Remote) -> CopiesPlace | None:
+        if not (place := copies_of(self._plan, self._record, remote)):
+            return None
+        is_listed = any(each.over_ssh for each in self._survey.remotes)
+        return CopiesPlace(os.fsencode(self.run.path_of(place)), is_listed)
 
     def _label(self, name: str, remote: Remote) -> str:
         return name if self._plan.is_private else f"{name} on {remote.name}"

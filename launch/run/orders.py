@@ -63,7 +63,9 @@ class StartOrders:
         own = await shard.remote.write_secret(f"address-{index}", shard.advertise or shard.bind)
         return [f"--leader={leader}", f"--advertise={own}"]
 
-    async def for_worker(self, remote: Remote, rank: int, local_rank: int, world_size: int) -> messages.Start:
+    async def for_worker(
+        self, remote: Remote, rank: int, local_rank: int, world_size: int, copies: messages.CopiesPlace | None
+    ) -> messages.Start:
         variables = {
             "SYNCLINE_BROKER": await remote.write_secret("invite", self.invite(remote)),
             "SYNCLINE_RUN": self._run_id,
@@ -73,5 +75,9 @@ class StartOrders:
         }
         own = {name: os.fsencode(str(value)) for name, value in variables.items()}
         return messages.Start(
-            worker_name(rank), remote.argv, self._plan.environment | own, remote.host.slots or 1
+            worker_name(rank),
+            remote.argv,
+            self._plan.environment | own,
+            remote.host.slots or 1,
+            copies=copies,
         )

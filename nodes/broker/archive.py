@@ -1,16 +1,17 @@
-"""The directories of a stopped broker: reading their states, and dealing them out to other shards.
+"""The directories of a stopped broker: reading their states, dealing them anew, and saving what is left.
 
-Neither writes to them.
+Nothing here writes to them.
 """
 
 import os
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ...protocol.errors import StorageError
 from ...protocol.layout import Array, Tensor
@@ -19,8 +20,10 @@ from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.storage.store import Store, watching
+from ..copies import StateCopy
 from ..snapshot import Snapshot, snapshot_of
 from .checkpoints import array_name, checkpoint_of
+from .ledger import Ledger, StateRecord
 from .recovery import recover
 from .shard.executor import Shard
 from .shard.merge import ROUNDS, arrays_for, is_banded
@@ -28,20 +31,24 @@ from .shard.merge import ROUNDS, arrays_for, is_banded
 Directories = Sequence[str | os.PathLike[str]]
 
 
+class UnfitError(StorageError):
+    """The directories are not all of one run's, at one moment."""
+
+
 def read_states(directories: Directories) -> dict[str, Snapshot]:
     """The newest version of every state. Give every shard's directory, in any order."""
-    states = {}
     with watching(directories, must_rest=False), _recovered(directories) as shards:
-        for key, record in shards[0].ledger.states.items():
-            if record.version != NO_VERSION:
-                layout = record.definition.layout(1)
-                masters = [
-                    _gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors
-                ]
-                states[record.name] = snapshot_of(
-                    layout, record.definition, masters, record.version, record.weight
-                )
-    return states
+        born = {
+            key: record for key, record in shards[0].ledger.states.items() if record.version != NO_VERSION
+        }
+        return {record.name: _snapshot(shards, key) for key, record in born.items()}
+
+
+def _snapshot(shards: list[Shard], key: int) -> Snapshot:
+    record = shards[0].ledger.states[key]
+    layout = record.definition.layout(1)
+    masters = [_gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors]
+    return snapshot_of(layout, record.definition, masters, record.version, record.weight)
 
 
 def reshard(directories: Directories, new_directories: Directories) -> None:
@@ -61,17 +68,121 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
             states={key: structs.replace(record, members={}) for key, record in old.states.items()},
         )
         for index, store in enumerate(stores):
-            arrays = {}
+            arrays: dict[str, Array] = {}
             for key, record in ledger.states.items():
-                layout = record.definition.layout(len(stores))
-                settings = resolve(record.definition.options)
-                for number, span in layout.spans.get(index, {}).items():
-                    for name in arrays_for(tensor := layout.tensors[number], settings):
-                        arrays[array_name(key, number, name)] = _gather(shards, key, tensor, name, span)
-                    if is_banded(tensor, settings):
-                        rounds = _gather_rounds(shards, key, tensor)[tensor.bands(*span)]
-                        arrays[array_name(key, number, ROUNDS)] = rounds
+                spans = record.definition.layout(len(stores)).spans.get(index, {})
+                arrays |= {array_name(key, *place): array for place, array in _arrays(shards, key, spans)}
             store.save(checkpoint_of(ledger, [], arrays), store.segment)
+
+
+def _arrays(
+    shards: list[Shard], key: int, spans: dict[int, tuple[int, int]]
+) -> Iterator[tuple[tuple[int, str], Array]]:
+    """All that a shard with these spans keeps of a state, by tensor and name."""
+    definition = shards[0].ledger.states[key].definition
+    tensors = definition.layout(1).tensors
+    settings = resolve(definition.options)
+    for number, span in spans.items():
+        for name in arrays_for(tensor := tensors[number], settings):
+            yield (number, name), _gather(shards, key, tensor, name, span)
+        if is_banded(tensor, settings):
+            yield (number, ROUNDS), _gather_rounds(shards, key, tensor)[tensor.bands(*span)]
+
+
+class StoreSummary(Struct):
+    """Enough of a directory to tell, without moving it, whether it fits with others."""
+
+    id: str
+    stores: list[str]  # all of its run's
+    entries: int
+    levels_from: int  # the fewest entries that another may have, for this one's tail to bring it level
+    has_states: bool
+
+
+def summarize(directory: str | os.PathLike[str]) -> StoreSummary:
+    """Raises if any of it is missing or damaged."""
+    with watching([directory], must_rest=False), closing(Store(directory, read_only=True)) as store:
+        shard, tail = recover(store, _resources())
+    ledger = shard.ledger
+    levels_from = tail[0].index - 1 if tail else ledger.index
+    return StoreSummary(store.id, ledger.stores, ledger.index, levels_from, bool(ledger.states))
+
+
+def fit_together(summaries: list[StoreSummary]) -> bool:
+    """Whether brokers can go on from these, and find states there."""
+    newest = max(summaries, key=lambda summary: (summary.entries, -summary.levels_from))
+    are_level = all(summary.entries >= newest.levels_from for summary in summaries)
+    return newest.has_states and are_level and {summary.id for summary in summaries} == set(newest.stores)
+
+
+class Survivors:
+    """Some of a run's directories: how far its states had come, and those that lie wholly in these."""
+
+    def __init__(self, directories: Directories) -> None:
+        found = []
+        with watching(directories, must_rest=False):
+            for directory in directories:
+                with closing(Store(directory, read_only=True)) as store:
+                    found.append(recover(store, _resources()))
+        found.sort(key=lambda pair: (-pair[0].ledger.index, -len(pair[1])))
+        ledger = found[0][0].ledger if found else Ledger()
+        self._shards: list[Shard] = []
+        for shard, _ in found:
+            with suppress(UnfitError):
+                if shard.ledger.cluster == ledger.cluster and shard.index is not None:
+                    _level(shard, *found[0])
+                    self._shards.append(shard)
+        self._shards.sort(key=lambda shard: shard.index or 0)
+        # By name: the id, and the newest version that these know of.
+        self.reached = {
+            record.name: (key, record.version)
+            for key, record in ledger.states.items()
+            if record.version != NO_VERSION
+        }
+
+    def hold(self, name: str) -> bool:
+        if name not in self.reached or not self._shards:
+            return False
+        key = self.reached[name][0]
+        elements = self._shards[0].ledger.states[key].definition.layout(1).elements
+        return sum(shard.states[key].span.elements for shard in self._shards) == elements
+
+    def snapshot(self, name: str) -> Snapshot:
+        return _snapshot(self._shards, self.reached[name][0])
+
+    def rebuild(self, directory: Path, ids: dict[str, int], copies: dict[str, StateCopy]) -> None:
+        """Write one shard's directory with these states under these ids: from a copy, or else from here."""
+        if self._shards:
+            _take_in_remainders(self._shards)
+        states = {}
+        arrays: dict[str, Array] = {}
+        for name, key in ids.items():
+            if copy := copies.get(name):
+                states[key] = StateRecord(name, copy.definition, copy.label.version, copy.label.weight)
+                own = _arrays_from_copy(copy)
+            else:
+                old = self.reached[name][0]
+                states[key] = structs.replace(self._shards[0].ledger.states[old], members={}, receipts={})
+                own = _arrays(self._shards, old, states[key].definition.layout(1).spans[0])
+            arrays |= {array_name(key, *place): array for place, array in own}
+        with closing(Store(directory)) as store:
+            list(store.records())
+            ledger = Ledger(index=1, cluster=secrets.randbits(62) + 1, stores=[store.id], states=states)
+            store.save(checkpoint_of(ledger, [], arrays), store.segment)
+
+
+def _arrays_from_copy(copy: StateCopy) -> Iterator[tuple[tuple[int, str], Array]]:
+    """The rule starts with no memory, as after a `publish`."""
+    settings = resolve(copy.definition.options)
+    for tensor, values in zip(copy.definition.layout(1).tensors, copy.masters, strict=True):
+        for name in arrays_for(tensor, settings):
+            yield (tensor.index, name), values if name == "values" else np.zeros(tensor.size, tensor.master)
+        if is_banded(tensor, settings):
+            yield (tensor.index, ROUNDS), np.zeros(len(tensor.bands(0, tensor.size)), np.int64)
+
+
+def _resources() -> ProcessResources:
+    return ProcessResources(Stopwatch(time.monotonic, "wait"))
 
 
 def _take_in_remainders(shards: list[Shard]) -> None:
@@ -91,33 +202,40 @@ def _recovered(directories: Directories) -> Iterator[list[Shard]]:
     """All shards in order, each brought level with the leader."""
     with ExitStack() as stack:
         stores = [stack.enter_context(closing(Store(directory, read_only=True))) for directory in directories]
-        resources = ProcessResources(Stopwatch(time.monotonic, "wait"))
+        resources = _resources()
         found = {store.id: recover(store, resources) for store in stores}
         leaders = [
             (shard, tail) for shard, tail in found.values() if shard.index == 0 or not shard.ledger.index
         ]
         if not leaders:
-            raise StorageError("None of these directories is the leader's. Give --dir once for every shard.")
+            raise UnfitError("None of these directories is the leader's. Give --dir once for every shard.")
         leader, tail = max(leaders, key=lambda pair: pair[0].ledger.index)
-        if not leader.ledger.states:
+        if not any(shard.ledger.states for shard, _ in found.values()):
             yield [leader]
             return
         if set(found) != set(leader.ledger.stores):
-            raise StorageError(
+            raise UnfitError(
                 f"This run has {leader.ledger.shards} shard(s), and these are not their directories. "
                 "Give --dir once for every shard."
             )
         shards = [found[store][0] for store in leader.ledger.stores]
         for shard in shards:
-            for logged in tail:
-                if logged.index == shard.ledger.index + 1:
-                    shard.execute(Order(logged))
-            if (shard.ledger.index, shard.ledger.epoch) != (leader.ledger.index, leader.ledger.epoch):
-                raise StorageError(
-                    f"Shard {shard.index}'s history is missing entries or conflicts with the leader's. "
-                    "Use directories that were stopped or copied together."
-                )
+            _level(shard, leader, tail)
         yield shards
+
+
+def _level(shard: Shard, leader: Shard, tail: Iterable[Logged]) -> None:
+    for logged in tail:
+        if logged.index == shard.ledger.index + 1:
+            try:
+                shard.execute(Order(logged))
+            except StorageError as error:
+                raise UnfitError(*error.args) from None
+    if (shard.ledger.index, shard.ledger.epoch) != (leader.ledger.index, leader.ledger.epoch):
+        raise UnfitError(
+            f"Shard {shard.index}'s history is missing entries or conflicts with the leader's. "
+            "Use directories that were stopped or copied together."
+        )
 
 
 def _gather_rounds(shards: list[Shard], state: int, tensor: Tensor) -> Array:

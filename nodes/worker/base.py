@@ -78,6 +78,10 @@ class Base:
         usable = self.phase is SyncPhase.RESTING and self._replica.version > newer_than
         return self._replica.fork() if usable else None
 
+    @property
+    def replica(self) -> Replica | None:
+        return None if self.phase is SyncPhase.MISSING else self._replica
+
     # Getting one
 
     def adopt(self, init: Mapping[str, Array], version: int) -> Steps[None]:

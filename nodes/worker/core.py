@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,6 +61,11 @@ class WorkerCore:
         self._dropped: list[OpenState] = []  # open, but out of the user's reach
         self._kept: dict[tuple[str, m.Role], OpenState] = {}  # for publish and newer
         self._keeping: dict[tuple[str, m.Role], Turns] = {}
+        self.on_leave: Callable[[OpenState], None] = lambda state: None
+
+    @property
+    def states(self) -> list[OpenState]:
+        return list(self._states.values())
 
     def open(
         self, name: str, model: Model | None, options: Mapping[str, Any], defaults: Mapping[str, Any]
@@ -232,7 +237,11 @@ class WorkerCore:
 
     def abandon(self, state: OpenState) -> None:
         self._states.pop(state.inflight.sender, None)
-        self.links.control.send(state.leave())
+        self.links.control.send(self._leave(state))
+
+    def _leave(self, state: OpenState) -> m.Close:
+        self.on_leave(state)
+        return state.leave()
 
     def discard(self, result: object) -> None:
         if isinstance(result, OpenState):
@@ -277,7 +286,7 @@ class WorkerCore:
     def _say_goodbye(self, states: list[OpenState]) -> Steps[None]:
         """Leave, and wait a moment for the leader to confirm it. Otherwise it finds out by itself."""
         links = self.links
-        closes = [state.leave() for state in states]
+        closes = list(map(self._leave, states))
         if closes and links.control.up:
             for close in closes[:-1]:
                 links.control.send(close)

@@ -1,5 +1,6 @@
 """A worker's copy of a version, kept equal to the broker's by patches; and fetched rows."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
 
@@ -26,6 +27,22 @@ class Mirror(Protocol):
         """Apply a piece to `held` and to the caller's array. False leaves `held` to the replica."""
 
 
+class Loan:
+    """A replica's arrays, for another thread to read once. A patch copies only those that are still due."""
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._arrays = dict(enumerate(arrays))
+        self.due = set(self._arrays)
+
+    def __iter__(self) -> Iterator[Array]:
+        for index in range(len(self._arrays)):
+            yield self._arrays.pop(index)
+            self.due.discard(index)
+
+    def end(self) -> None:
+        self.due.clear()
+
+
 class Replica(Download):
     """Its arrays are flat. They may be shared with snapshots, and are then copied before a write."""
 
@@ -43,7 +60,9 @@ class Replica(Download):
         self._lane = lane
         self.arrays = arrays or [np.zeros(tensor.size, tensor.master) for tensor in layout.tensors]
         self.weight = 0.0
+        self.whole_version = version  # what the arrays are; NO_VERSION while they are between versions
         self.damaged = False
+        self._lent: list[set[int]] = []  # what is due of each loan
         self._shared: set[int] = set()
         self._mirror: Mirror | None = None
         self._stash: list[tuple[int | None, Patch]] | None = None
@@ -61,6 +80,11 @@ class Replica(Download):
         for array in self.arrays:
             array.flags.writeable = False
         return self.arrays
+
+    def lend(self) -> Loan:
+        loan = Loan(self.arrays)
+        self._lent = [*filter(None, self._lent), loan.due]
+        return loan
 
     def pause(self, allocate: Allocate | None = None) -> None:
         """Keep arriving frames aside, as copies if `allocate` is given: the caller's arrays are not ours."""
@@ -90,9 +114,11 @@ class Replica(Download):
             self._stash.append((self.request, patch))
 
     def _queue(self, request: int | None, patch: Patch) -> None:
-        if self._shared:
-            for index in self._shared & {piece.tensor for piece in patch.pieces}:
-                self._shared.remove(index)
+        self.whole_version = NO_VERSION
+        if readers := [tensors for tensors in (self._shared, *self._lent) if tensors]:
+            for index in {p.tensor for p in patch.pieces if any(p.tensor in tensors for tensors in readers)}:
+                for tensors in readers:
+                    tensors.discard(index)
                 self._lane.add(None, partial(self._unshare, index), len(self.arrays[index]))
         # Chunks of one version never overlap, but rows may overlap anything.
         step = None if patch.pieces and patch.pieces[0].form is Form.ROWS else (request, patch.version)

@@ -51,6 +51,12 @@ class OpenState:
         self._remainders = PushRemainders()
         self._last_synced: dict[str, Array] | None = None  # the arrays that hold a sync's remainder
         self._pulled: Replica | None = None
+        self._is_worker = role == "worker"  # unlike its role, even once it has finished
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """What a worker holds of the state."""
+        return [replica for replica in (self.base.replica, self._pulled) if replica and self._is_worker]
 
     # Writing
 

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ from ...runtime.ranks import rank
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.timers import Timers
 from .calls import Call, Steps
+from .copier import Copier, copies_folder
 from .core import WorkerCore
 from .links import Links
 from .state import OpenState
@@ -93,6 +95,8 @@ class ClientThread:
         self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None
         self._core: WorkerCore | None = None
+        self._copies = None if operator or claim else copies_folder()
+        self._copier: Copier | None = None
         self._lock = threading.RLock()  # so that no call is posted after `close`; the collector may re-enter
         self._finished: Future[None] = Future()
 
@@ -109,13 +113,14 @@ class ClientThread:
         self._thread = _shared.acquire()
         self._hello.pid = os.getpid()
         self._host = LoopHost(self._thread, self._target.credentials, self._fail, self._stopwatch)
-        return self._thread.submit(self._connect)
+        return self._thread.submit(partial(self._connect, self._thread.loop))
 
-    def _connect(self) -> None:
+    def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
         self._core = WorkerCore(
             Links(self._host, self._target.address, self._hello, self._timeout, self._locate)
         )
-
+        if self._copies:
+            self._copier = Copier(self._copies, self._core, self._host, loop)
         links = self.core.links
         self._host.shards = lambda: len(links.welcome.shards) if links.welcome else 1
 
@@ -134,6 +139,8 @@ class ClientThread:
             raise UsageError("A client cannot be used in a forked child. Call syncline.connect() there.")
 
     def _submit(self, call: Call) -> None:
+        if self._copier:
+            call.done = partial(self._copier.before_giving_up, call.done)
         with self._lock:
             self._require_running()
             self._host.post(self.core.links.calls.start, call)
@@ -217,11 +224,17 @@ class ClientThread:
 
     def _leave(self, cleanly: bool) -> None:
         if self._core:
-            self.core.links.calls.start(Call(self.core.close(cleanly), self._release))
+            self.core.links.calls.start(Call(self.core.close(cleanly), self._left))
         else:
             self._release()
 
-    def _release(self, *_: object) -> None:
+    def _left(self, *_: object) -> None:
+        if self._copier:
+            self._copier.close(self._release)
+        else:
+            self._release()
+
+    def _release(self) -> None:
         self._host.timers_run = False
         if ended := _shared.release():
             ended.add_done_callback(lambda _: self._finished.set_result(None))

@@ -130,6 +130,7 @@ class Transfers:
             raise
         assert replica.answer
         replica.weight = replica.answer.weight
+        replica.whole_version = replica.answer.version
         replica.resume(None)
         return True
 

@@ -34,6 +34,11 @@ assert np.array_equal(model["w"], run.samples * pattern)
 print(f"rank {syncline.rank()} ends at {run.samples}")
 """
 
+# COUNT, which rests at version 5. It makes no copy in the background, so only being asked can leave one.
+RESTING = "from syncline.nodes.worker.copier import Copier; Copier._look = lambda _: None" + COUNT.replace(
+    "time.sleep(0.03)", "time.sleep(150 if run.version == 5 else 0)"
+)
+
 # On SIGTERM it leaves its loop, closes its run and saves. An argument makes rank 0 slow about that.
 SAVER = """
 import signal, sys, time

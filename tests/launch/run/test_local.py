@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -165,6 +166,7 @@ def test_a_run_resumes_only_when_given_its_directory_and_with_any_number_of_shar
 
     (store,) = (tmp_path / directory).glob("shard-*")
     store.rename(tmp_path / "moved")
+    shutil.rmtree(*(tmp_path / directory).glob("copies-*"))
     result = cli("run", "--dir", directory, "count.py", 9, SHARDED)
     assert (result.returncode, result.stdout, "Cannot resume" in result.stderr) == (1, "", True)
 
