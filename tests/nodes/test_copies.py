@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support import ROOT
 
 import syncline
 from syncline.nodes import copies
@@ -55,6 +56,11 @@ def test_a_copy_is_private_and_read_back_bit_for_bit(tmp_path):
     (path,) = copies_in(tmp_path / "new")
     assert_is_the_sample(path)
     assert path.stat().st_mode & 0o077 == path.parent.stat().st_mode & 0o077 == 0
+
+
+def test_format_1_is_read_bit_for_bit():
+    """Every later syncline must read this file. Never write it again."""
+    assert_is_the_sample(*copies_in(ROOT / "tests/fixtures/copy-format-1"))
 
 
 def test_any_changed_byte_and_any_cut_is_noticed(tmp_path):
