@@ -76,6 +76,9 @@ class WorkerCore:
         definition = None
         if model is not None:
             arrays, definition = yield from self._describe(name, model, wanted, to_wire(defaults))
+            # Now, while the state is made, and not under the first steps.
+            layout = definition.layout(1)
+            self.links.host.load_kernels(layout.traffic, layout.float_sizes)
         while True:
             state, opened = yield from self._open(name, "worker", wanted, definition)
             try:
