@@ -41,7 +41,7 @@ class Probe(Struct, frozen=True):
     secret: str  # unlike the token, the port never tells it
 
 
-class Source(Struct, frozen=True):
+class ProbeAddress(Struct, frozen=True):
     """A probe's port, as one host reaches it."""
 
     address: str
@@ -125,7 +125,7 @@ class OwnNumber(AgentOrder):
 class Pull(AgentOrder):
     """Answers the bits a second that come from each source."""
 
-    sources: list[Source]
+    sources: list[ProbeAddress]
     least_seconds: float
     most_seconds: float
 

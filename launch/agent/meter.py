@@ -13,7 +13,7 @@ from collections import deque
 from contextlib import ExitStack
 
 from ...protocol.errors import UnreachableError
-from .messages import Pull, Source
+from .messages import ProbeAddress, Pull
 
 # Neither end waits or sends for longer than this, whatever the other does.
 LIMIT_SECONDS = 4.0
@@ -71,7 +71,7 @@ def pull(order: Pull) -> list[float]:
             half *= 2
 
 
-def _call(source: Source) -> socket.socket:
+def _call(source: ProbeAddress) -> socket.socket:
     connection = socket.socket(socket.AF_INET6 if ":" in source.address else socket.AF_INET)
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)

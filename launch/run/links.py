@@ -20,14 +20,14 @@ GIVE_UP_SECONDS = 8.0
 Flow = tuple[Remote, Remote]  # from, to
 
 
-class Links:
+class LinkRates:
     """The rate of each host's link in its slower direction, in bits a second, and what follows from it.
 
     All hosts are measured at once, so that their number costs no time. That can only make one look slower
     than it is, so those that look too slow are measured again, with the other links idle.
     """
 
-    def __init__(self, hosts: list[Remote], sources: dict[Flow, messages.Source], workers: int) -> None:
+    def __init__(self, hosts: list[Remote], sources: dict[Flow, messages.ProbeAddress], workers: int) -> None:
         """The leader's host comes first. `sources` has the flows that can be measured."""
         self._hosts = hosts
         self._sources = sources

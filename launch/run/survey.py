@@ -18,7 +18,7 @@ from ..hosts.plan import Plan
 from ..hosts.remote import Remote, disconnect
 from ..hosts.tunnel import Tunnel
 from .directory import Record
-from .links import Links
+from .links import LinkRates
 from .stores import disk_of
 
 # From each remote, and under None from this machine: the addresses at which each probe's owner answered.
@@ -50,7 +50,7 @@ class Survey:
         # The leader's address for each remote, and under None for this machine.
         self.routes: dict[Remote | None, str] = {}
         self.taken_ranks: list[int] = []  # at a broker that runs already
-        self.links: Links | None = None  # if the shards were placed by them
+        self.links: LinkRates | None = None  # if the shards were placed by them
         self.notes: list[str] = []
 
     async def take(self) -> None:
@@ -239,12 +239,14 @@ class Survey:
         if self._plan.slurm or any(remote.problems for remote in self.remotes):
             return eligible
         sources = {
-            (owner, caller): messages.Source(found[0], self._probes[owner].port, self._probes[owner].secret)
+            (owner, caller): messages.ProbeAddress(
+                found[0], self._probes[owner].port, self._probes[owner].secret
+            )
             for caller in eligible
             for owner in eligible
             if (found := reach[caller][owner]) and LOOPBACK not in found  # no link lies within one machine
         }
-        self.links = Links(eligible, sources, sum(host.slots or 0 for host in self._plan.hosts))
+        self.links = LinkRates(eligible, sources, sum(host.slots or 0 for host in self._plan.hosts))
         await self.links.measure()
         self.notes += self.links.notes
         return [remote for remote in eligible if remote not in self.links.shardless]

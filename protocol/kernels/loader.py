@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 
 from . import WORTH_LOADING, forms, plain
+from .turns import turn_to_compile
 
 _log = logging.getLogger("syncline")
 _loaders: dict[int, threading.Thread] = {}
@@ -42,21 +43,19 @@ def _load(itemsize: int) -> None:
     try:
         with _compiling:
             from .compiler import cache_marker, compile_kernels
-            from .warming import warm
 
             marker = cache_marker(f"f{itemsize}")
-        if marker and not marker.exists():
-            warm(marker, f"f{itemsize}", _exiting)
         form = SimpleNamespace(**vars(plain))
         steps = compile_kernels(f"f{itemsize}")
-        # The pause lets a waiting fork take the lock.
-        while not _exiting.wait(0.001):
-            with _compiling:
-                ready = next(steps, None)
-            if ready is None:
-                return
-            setattr(form, *ready)
-            forms[itemsize] = form
+        with turn_to_compile(marker, _exiting):
+            # The pause lets a waiting fork take the lock.
+            while not _exiting.wait(0.001):
+                with _compiling:
+                    ready = next(steps, None)
+                if ready is None:
+                    return
+                setattr(form, *ready)
+                forms[itemsize] = form
     except Exception as error:
         _log.warning("Using the slower numpy kernels, because numba failed: %s", error)
 

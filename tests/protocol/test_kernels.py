@@ -193,19 +193,17 @@ def test_numba_loads_only_for_a_large_state_and_float64_only_when_used():
     assert run_python(script) == (["False", "1", "False", "1"], "")
 
 
-def test_on_a_cold_machine_one_child_compiles_and_no_worker_does(tmp_path):
+def test_on_a_cold_machine_one_process_compiles_and_the_others_read_its_cache(tmp_path):
     script = """
-        import resource
         from syncline.protocol import kernels
         from syncline.protocol.kernels import loader
         loader.prepare(10**7, wait=True)
         stats = kernels.forms[4].follow.stats
-        children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
-        print(len(stats.cache_hits), len(stats.cache_misses), children > 0.5)
+        print(len(stats.cache_hits), len(stats.cache_misses))
     """
     with ThreadPoolExecutor(3) as pool:
         runs = [pool.submit(run_python, script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
-    assert sorted(run.result()[0] for run in runs) == [["1", "0", "False"]] * 2 + [["1", "0", "True"]]
+    assert sorted(run.result()[0] for run in runs) == [["0", "1"], ["1", "0"], ["1", "0"]]
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import pytest
 from support.cli_processes import succeeded
 from support.machines import counting_machines, on
 
-from syncline.launch.agent.messages import Pull, Source
+from syncline.launch.agent.messages import ProbeAddress, Pull
 from syncline.launch.agent.meter import pull
 from syncline.launch.agent.probe import LOOPBACK, ProbeServer
 from syncline.launch.hosts.hostfile import HostEntry
 from syncline.launch.hosts.plan import Plan
 from syncline.launch.hosts.remote import Remote
-from syncline.launch.run.links import Links
+from syncline.launch.run.links import LinkRates
 from syncline.launch.run.placement import too_slow
 
 
@@ -62,7 +62,7 @@ def test_a_slow_host_that_must_keep_its_shard_is_not_given_a_larger_one_for_noth
 def test_a_failed_measurement_costs_no_shard_and_says_why():
     plan = Plan(hosts=[HostEntry(name) for name in "abc"])
     lost = [Remote(plan, host) for host in plan.hosts]
-    links = Links(lost, dict.fromkeys(permutations(lost, 2), Source(LOOPBACK, 0, "")), workers=3)
+    links = LinkRates(lost, dict.fromkeys(permutations(lost, 2), ProbeAddress(LOOPBACK, 0, "")), workers=3)
     asyncio.run(links.measure())
     assert links.shardless == []
     assert links.notes == ["The shards are placed without measuring the links: the connection was lost."]
@@ -78,7 +78,7 @@ def test_a_probe_sends_more_than_its_token_only_to_who_knows_its_secret():
                 while more := stranger.recv(4096):
                     heard += more
         assert heard == probe.token.encode()
-        [rate] = pull(Pull([Source(LOOPBACK, probe.port, probe.secret)], 0.25, 1))
+        [rate] = pull(Pull([ProbeAddress(LOOPBACK, probe.port, probe.secret)], 0.25, 1))
         assert rate > 1e5
 
 
