@@ -28,7 +28,7 @@ from .state import OpenState
 
 logger = logging.getLogger("syncline")
 
-PAUSE_SECONDS = 10.0  # between copies; less while the state is younger than that
+PAUSE_SECONDS = 10.0  # between copies
 REST_FACTOR = 50  # or this many times as long as the last one took, if that is more
 _LOOK_SECONDS = 0.25
 _LANDING_SECONDS = 1.0  # how long a last call waits for a patch that is half applied
@@ -51,8 +51,12 @@ class _Kept:
     tried_at: float = 0.0
     complaint: str = ""
 
-    def pause(self, now: float) -> float:
-        return max(min(now - self.since, PAUSE_SECONDS), REST_FACTOR * self.seconds)
+    @property
+    def pause(self) -> float:
+        """Early on it doubles, so that one slow write does not leave a young state's first version alone."""
+        return min(
+            max(PAUSE_SECONDS, REST_FACTOR * self.seconds), max(self.tried_at - self.since, self.seconds)
+        )
 
 
 class Copier:
@@ -106,8 +110,8 @@ class Copier:
             if kept.queued == kept.ended:
                 if is_cut_off and not kept.complaint:
                     self._copy(state)
-                elif now >= kept.tried_at + (pause := kept.pause(now)):
-                    self._copy(state, min_age=pause)
+                elif now >= kept.tried_at + kept.pause:
+                    self._copy(state, min_age=max(kept.pause, _LOOK_SECONDS))
 
     def _copy(self, state: OpenState, min_age: float = 0.0) -> None:
         kept = self._kept.setdefault(state, _Kept(self._host.now()))

@@ -85,6 +85,7 @@ def test_a_blank_store_or_a_damaged_copy_spoils_no_later_try_and_no_model_is_gue
 
     shutil.rmtree(store)
     (two.home / "saved").rename(store)
+    shutil.copytree(store, desk.home / "run/fetched" / store.name, ignore=shutil.ignore_patterns("check*"))
     assert exported(desk, "--dir", "run") == (4, 2, "")
 
     succeeded(count(desk, "two", 3, directory="other"))

@@ -46,6 +46,13 @@ def assert_is_version(snapshot, version):
     assert all(set(np.unique(array)) == {version} for array in snapshot.values())
 
 
+@pytest.mark.parametrize(
+    ("age", "write_seconds", "pause"), [(1, 0.5, 1), (4, 0.5, 4), (600, 0.5, 25), (600, 0.01, 10), (0, 3, 3)]
+)
+def test_the_pause_grows_with_a_writes_cost_but_not_beyond_the_states_age(age, write_seconds, pause):
+    assert copier._Kept(since=100, seconds=write_seconds, tried_at=100 + age).pause == pause
+
+
 async def test_a_worker_that_only_waits_has_its_version_copied(folder):
     async with syncline.Broker() as broker, syncline.connect(broker.address) as client:
         await step(await client.open("model", arrays := zeros()), arrays)
