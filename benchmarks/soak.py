@@ -1,6 +1,6 @@
-"""Kill, freeze and cut off the processes of a durable, encrypted run; then check every delta. Needs root.
+"""Kill, freeze and cut off the processes of a durable run, and wipe disks; check every delta. Needs root.
 
-    python benchmarks/soak.py [--faults 450] [--shards 3] [--seed 0]
+    python benchmarks/soak.py [--faults 450] [--lost-disks 0] [--shards 3] [--seed 0]
 
 Each process has a network namespace of its own. docs/reliability.md has the method and the figures.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import statistics
 import subprocess
@@ -25,7 +26,7 @@ import numpy as np
 from network import Network
 from soak_worker import ELEMENTS, JOINED, STATES, TENSORS, amounts, digest, targets
 
-from syncline.nodes.broker.archive import read_states
+from syncline.nodes.broker.archive import read_states, summarize
 from syncline.runtime.net.keys import Keys
 
 WORKERS = 3
@@ -54,7 +55,8 @@ def distance_left(snapshot):
 class Record:
     """What the workers reported."""
 
-    def __init__(self):
+    def __init__(self, pushes=True):
+        self.pushes = pushes  # to the async state. Otherwise that syncs too, as one must to outlive a disk
         self.sent = {state: set() for state in STATES + JOINED}
         self.acknowledged = {state: {} for state in STATES + JOINED}  # delta -> version
         self.seen = defaultdict(set)  # version of the state "rounds" -> digests
@@ -115,7 +117,7 @@ class Record:
                 "counted but never sent": counted - self.sent[state],
             }
             require_none(state, problems)
-            if state == "async" and not len(set(acknowledged.values())) == len(acknowledged):
+            if state == "async" and self.pushes and not len(set(acknowledged.values())) == len(acknowledged):
                 raise Violation("Two async deltas were given one version.")
             if snapshots[state].weight != len(counted):
                 raise Violation(f"State {state!r} has {len(counted)} deltas but another weight.")
@@ -167,6 +169,7 @@ class BrokerNode(Node):
     def __init__(self, host, network, directory, shards, liveness):
         super().__init__("shard" if host else "leader", host, network, directory)
         self.directory = directory / f"store-{host}"
+        self._heir = []
         self._flags = [
             *("--bind", f"{network.address(host)}:{PORT}", "--dir", self.directory),
             *("--key", directory / "key", "--liveness", liveness),
@@ -174,7 +177,20 @@ class BrokerNode(Node):
         ]
 
     def start(self):
-        self._spawn(["-P", "-m", "syncline.launch", "broker", *self._flags], stdout=subprocess.DEVNULL)
+        self._spawn(
+            ["-P", "-m", "syncline.launch", "broker", *self._flags, *self._heir], stdout=subprocess.DEVNULL
+        )
+
+    def begin(self, fault):
+        if fault != "wipe":
+            return super().begin(fault)
+        self.kill()
+        lost = summarize(self.directory)
+        shutil.rmtree(self.directory)
+        self._heir = ["--replace", lost.stores.index(lost.id)]
+
+    def end(self, fault):
+        super().end("kill" if fault == "wipe" else fault)
 
 
 class WorkerNode(Node):
@@ -190,7 +206,7 @@ class WorkerNode(Node):
         self.served_since = dict.fromkeys(STATES + JOINED, 0.0)
 
     def start(self):
-        argv = [Path(__file__).with_name("soak_worker.py"), self._next, WORKERS]
+        argv = [Path(__file__).with_name("soak_worker.py"), self._next, WORKERS, int(self._record.pushes)]
         self._spawn(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environment)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -219,11 +235,14 @@ class WorkerNode(Node):
         self._reader.join()
 
 
-def plan(faults, roles, chance):
-    """Whole shuffled decks, so that every kind of fault comes equally often."""
+def plan(faults, lost_disks, roles, chance):
+    """Whole shuffled decks, so that every other kind of fault comes equally often."""
     deck = list(product(roles, ("kill", "stop", "partition")))
     decks = (chance.sample(deck, len(deck)) for _ in range(-(-faults // len(deck))))
-    return [fault for shuffled in decks for fault in shuffled][:faults]
+    planned = [fault for shuffled in decks for fault in shuffled][: faults - lost_disks]
+    for number in range(lost_disks):
+        planned.insert(chance.randint(0, len(planned)), (("leader", "shard")[number % 2], "wipe"))
+    return planned
 
 
 def await_progress(nodes, workers, after):
@@ -255,6 +274,9 @@ def inflict(nodes, workers, waiting, chance, liveness):
     struck = {}
     for _ in range(1 + (chance.random() < OVERLAP_SHARE)):
         role, fault = waiting[-1] if waiting else (None, None)
+        # A worker that is away when a disk is lost may lose a step, and so may all if two disks are.
+        if (fault == "wipe" and struck) or (role == "worker" and "wipe" in struck.values()):
+            break
         if candidates := [node for node in nodes if node.role == role and node not in struck]:
             waiting.pop()
             time.sleep(chance.uniform(0, 0.25))
@@ -269,9 +291,9 @@ def inflict(nodes, workers, waiting, chance, liveness):
     return faults, await_progress(nodes, workers, faults)
 
 
-def soak(directory, faults, shards, liveness, seed):
+def soak(directory, faults, lost_disks, shards, liveness, seed):
     """Returns the record, the final states, the faults by kind, and the recovery times by kind."""
-    chance, record = random.Random(seed), Record()
+    chance, record = random.Random(seed), Record(pushes=not lost_disks)
     counts, recoveries = Counter(), defaultdict(list)
     with Network(hosts=shards + WORKERS) as network, ExitStack() as stack:
         keys = Keys.load(directory / "key", create=True)
@@ -282,7 +304,7 @@ def soak(directory, faults, shards, liveness, seed):
             node.start()
             stack.callback(node.kill)
         await_progress(nodes, workers, "the start")
-        waiting = plan(faults, sorted({node.role for node in nodes}), chance)
+        waiting = plan(faults, lost_disks, sorted({node.role for node in nodes}), chance)
         while waiting:
             struck, seconds = inflict(nodes, workers, waiting, chance, liveness)
             counts.update(struck)
@@ -299,19 +321,23 @@ def soak(directory, faults, shards, liveness, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=450)
+    parser.add_argument("--lost-disks", type=int, default=0, help="of the faults")
     parser.add_argument("--shards", type=int, default=3, choices=range(1, len(TENSORS) + 1))
     parser.add_argument("--liveness", type=float, default=1.0, help="seconds; the product's default is 15")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new directory for the logs and stores")
     arguments = parser.parse_args()
-    if not 1 <= arguments.faults <= ELEMENTS // 128:
-        parser.error(f"--faults is from 1 to {ELEMENTS // 128}. For more, run again with another --seed.")
+    if not 1 <= arguments.faults <= ELEMENTS // 64:
+        parser.error(f"--faults is from 1 to {ELEMENTS // 64}. For more, run again with another --seed.")
+    if not 0 <= arguments.lost_disks <= (arguments.faults if arguments.shards > 1 else 0):
+        parser.error("--lost-disks is at most --faults, and needs two shards.")
     with tempfile.TemporaryDirectory() as temporary:
         if arguments.keep:
             arguments.keep.mkdir(0o700)
         record, snapshots, counts, recoveries = soak(
             arguments.keep or Path(temporary),
             arguments.faults,
+            arguments.lost_disks,
             arguments.shards,
             arguments.liveness,
             arguments.seed,
@@ -329,7 +355,10 @@ def main():
         print(f"{state}: {snapshots[state].version} versions, {steps} acknowledged steps")
     print(f"{record.drops} drops; {distance_left(snapshots['auto']):.1%} of auto's way to its target is left")
     deltas = sum(len(record.acknowledged[state]) for state in STATES)
-    print(f"{counts.total()} faults, {kills} of them broker kills; {deltas} acknowledged deltas counted once")
+    print(
+        f"{counts.total()} faults, {kills} of them broker kills; {arguments.lost_disks} lost disks; "
+        f"{deltas} acknowledged deltas counted once"
+    )
 
 
 if __name__ == "__main__":

@@ -117,14 +117,14 @@ def die(failure):
     os._exit(1)
 
 
-async def work(client, mode, first, step, ending):
+async def work(client, mode, first, step, pushes, ending):
     state = await client.open(mode)
     arrays = {name: array.copy() for name, array in (await state.pull()).items()}
     for number in count(first, step):
         if ending.is_set():
             return await state.close()
         tell("sent", mode, number)
-        if mode == "rounds":
+        if mode == "rounds" or not pushes:
             for array in arrays.values():
                 array[number] += 1
             version = await state.sync(arrays)
@@ -136,7 +136,7 @@ async def work(client, mode, first, step, ending):
         await asyncio.sleep(PAUSE_SECONDS)
 
 
-async def main(first, step):
+async def main(first, step, pushes):
     ending = threading.Event()
     trainers = []
     threading.Thread(target=lambda: (sys.stdin.read(), ending.set()), daemon=True).start()
@@ -150,7 +150,7 @@ async def main(first, step):
             zeros = dict.fromkeys(TENSORS, np.zeros(ELEMENTS, np.float32))
             for mode in STATES:
                 await (await client.open(mode, zeros, rule="sum", mode=mode)).close()
-        await asyncio.gather(*(work(client, mode, first, step, ending) for mode in STATES))
+        await asyncio.gather(*(work(client, mode, first, step, pushes, ending) for mode in STATES))
     for trainer in trainers:
         trainer.join()
 

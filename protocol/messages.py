@@ -10,7 +10,7 @@ from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
 from .status import Status
 
 PROTOCOL = 1
-REVISION = 2  # rises when a release adds messages. A broker still serves workers of an earlier one.
+REVISION = 3  # rises when a release adds messages. A broker still serves workers of an earlier one.
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
 SKETCH_VALUES = 16
 
@@ -56,6 +56,10 @@ class Hello(Tagged):
     address: Label = ""
     durable: bool = False
     room: MemoryForStates | None = None
+    term: Count = 0  # it follows no leader of an earlier one
+    seat: Count | None = None  # its index; from a blank store, that of the shard that it is to replace
+    seat_term: Count = 0  # in which it took that, or is to. A blank store's 0 leaves it to the leader
+    beside: bool = False  # on the leader's machine
 
 
 class Welcome(Tagged):
@@ -68,6 +72,9 @@ class Welcome(Tagged):
     stopping: bool = False
     revision: Count = 0
     claim: Claim | None = None  # the Hello's, as granted
+    term: Count = 0  # the leader's. It rises when a leader is replaced
+    leader: Label = ""  # from a further shard: where it reaches that leader
+    sealing: bool = False  # from a leader's heir, which asks for a `Legacy`
 
 
 class Ping(Tagged):
@@ -142,6 +149,7 @@ class Resume(Tagged):
     sender: Count
     role: Role
     version: Version  # the newest that this worker has seen
+    term: Count = 0  # in which it saw that
 
 
 class Close(Request):
@@ -224,6 +232,7 @@ class Report(Tagged):
     unreached: Annotated[
         list[Count], Meta(max_length=1024)
     ] = []  # from a worker: the shards it dials in vain
+    holds: Annotated[list[Count], Meta(max_length=10_000)] = []  # from a worker: the states it has a copy of
 
 
 class Announce(Tagged):
@@ -346,7 +355,7 @@ class Push(Tagged):
     computed_at: Version = NO_VERSION  # if set, the delta is dropped when this is long ago
     # A remainder joins no round, and waits in the log for the next version. The rule adds it, or picks among
     # several as it picked among the last round's deltas.
-    remainder: Literal["", "added", "picked"] = ""
+    remainder: Literal["", "added", "picked", "again"] = ""  # the last is what a delta lost with a shard
     sketch: Annotated[list[float], Meta(max_length=SKETCH_VALUES)] = []  # of its first steps; sent once
     fragment: Fragment | None = None  # it waits for that part's turn
     samples: Amount | None = None  # those of `weight` that no earlier delta counted, if not all
@@ -373,6 +382,15 @@ STALE = "stale"  # computed too many versions ago
 EXPIRED = "expired"  # given up while its sender was away; it may be sent again under the next seq
 
 
+class Gap(Struct, array_like=True, frozen=True):
+    """In version `until`, a chunk went back to what it was in version `since`."""
+
+    tensor: Count
+    start: Count
+    since: Version
+    until: Version
+
+
 class Begin(Request):
     """Answers a fetch. The patches up to `version` follow, or, if `whole`, that version's own values."""
 
@@ -381,8 +399,35 @@ class Begin(Request):
     version: Version
     weight: float
     whole: bool = False
-    share: float = 0.0  # these two as in the sender's last receipt
+    share: float = 0.0  # these three as in the sender's last receipt
     count: Count = 0
+    committed: Version | None = None  # if that is not `version`
+    gaps: list[Gap] = []  # that may concern the sender's last sync
+
+
+# Refilling a lost shard
+
+
+class Recall(Tagged):
+    """Asks how new a worker's copy of a shard's span is, or to `send` it there with `gift` as its sender."""
+
+    sender: Count
+    gift: Count
+    shard: Count
+    send: bool = False
+
+
+class CopyHeld(Tagged):
+    sender: Count
+    gift: Count
+    version: Version  # the last of which it has all of that span
+    chunks: list[Version] | None = None  # once it is sent: of each chunk, since a later patch may have begun
+
+
+class Refilled(Tagged):
+    """An heir answers no fetch while it lacks its span. Now they can be repeated."""
+
+    sender: Count
 
 
 # The log
@@ -453,7 +498,25 @@ class Drop(Tagged):
     receipt: Receipt
 
 
-Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop
+class Evict(Tagged):
+    """A blank store takes a shard's place. Each state that had a span there is hollow until its Refill."""
+
+    shard: Count
+    store: str
+    term: Count
+
+
+class Refill(Tagged):
+    """A version that is the one before it, with one shard's span as a worker uploaded it under `gift`."""
+
+    state: Count
+    version: Version
+    shard: Count
+    gift: Count
+    gaps: list[Gap]
+
+
+Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill
 
 
 class Logged(Tagged):
@@ -478,6 +541,25 @@ class Order(Tagged):
     serves: list[Serve] = []
     stop: bool = False
     inspect: Count | None = None  # a state, about which `Inspected` is wanted
+    keep_from: Count = 0  # every shard has the entries before this one
+
+
+class Witnessed(Tagged):
+    index: Count  # the log is synced on this shard up to here
+
+
+class Seal(Tagged):
+    """Only in a journal: the shard follows no leader of an earlier term."""
+
+    term: Count
+
+
+class Legacy(Tagged):
+    """A ledger and the log's tail, for an heir. It travels in parts, and is one record of the journal."""
+
+    data: bytes
+    start: Count
+    size: Count
 
 
 class Staged(Tagged):
@@ -501,5 +583,6 @@ Message = (
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
-    | Logged | Order | Staged | Inspected
+    | Recall | CopyHeld | Refilled
+    | Logged | Order | Witnessed | Seal | Legacy | Staged | Inspected
 )  # fmt: skip

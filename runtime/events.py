@@ -10,6 +10,8 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from ..protocol.custody import Custody
+
 EVENTS_VARIABLE = "SYNCLINE_EVENTS"
 # Set only for the launcher's own brokers. One that a script starts goes on logging to its stderr.
 LOG_VARIABLE = "SYNCLINE_LOG_EVENTS"
@@ -43,6 +45,12 @@ class StopDone(Struct, tag=True):
     absent: list[str]
 
 
+class Seated(Struct, tag=True):
+    """A broker's store is in the leader's log."""
+
+    index: int
+
+
 class LogLine(Struct, tag=True):
     level: int
     text: bytes
@@ -63,7 +71,17 @@ class RoundDone(Struct, tag=True):
     loss: float | None  # JSON has None for what is not finite
 
 
-ProcessEvent = Listening | Stopping | StopDone | LogLine | BrokerMissed | JoinedWithoutAuto | RoundDone
+ProcessEvent = (
+    Listening
+    | Stopping
+    | StopDone
+    | Seated
+    | Custody
+    | LogLine
+    | BrokerMissed
+    | JoinedWithoutAuto
+    | RoundDone
+)
 
 
 def tell_launcher(event: ProcessEvent) -> None:

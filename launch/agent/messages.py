@@ -155,6 +155,16 @@ class Get(AgentOrder):
     directory: bytes
 
 
+class EndGet(AgentOrder):
+    """Let go of that directory, so that a broker can start on it."""
+
+    directory: bytes
+
+
+class HasStore(AgentOrder):
+    directory: bytes
+
+
 class Summarize(AgentOrder):
     """Answers a `StoreSummary`, after reading all of a stopped broker's directory."""
 
@@ -212,7 +222,8 @@ class Death(Struct, frozen=True):
 
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
-    | Put | Get | Summarize | FindCopies | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
+    | Put | Get | EndGet | HasStore | Summarize | FindCopies
+    | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
     | Knock | OwnNumber
 )  # fmt: skip
 

@@ -172,6 +172,10 @@ class Agent:
                 if pieces := next(download, []):
                     self._downloads[directory] = download
                 return pieces
+            case messages.EndGet(directory):
+                self._downloads.pop(directory, None)
+            case messages.HasStore(directory):
+                return any(_path(directory).glob("journal-*"))
             case messages.Summarize(directory):
                 from ...nodes.broker.archive import summarize
 

@@ -49,6 +49,13 @@ def broker(
     advertise: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="This shard's address as workers should dial it.")
     ] = None,
+    replace: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=1023, metavar="N", help="On a new --dir, be shard N, which is lost for good."
+        ),
+    ] = None,
+    term: Annotated[int, typer.Option(min=0, max=2**62, hidden=True)] = 0,  # the launcher's
     announce_port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="PORT", help="The port for hints; 0 takes a free one.")
     ] = 0,
@@ -71,7 +78,7 @@ def broker(
     ] = Limits.staged_memory_bytes,
 ) -> None:
     """Serve states until SIGTERM, Ctrl-C or `syncline stop`."""
-    from ...nodes.broker.service import Broker
+    from ...nodes.broker.service import Broker, make_heir
     from .daemon import serve
 
     if metrics and leader:
@@ -98,4 +105,6 @@ def broker(
         limits=limits,
         liveness=liveness,
     )
+    if replace is not None:
+        make_heir(server, replace, term)
     serve(server, metrics)

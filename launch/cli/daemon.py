@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import os
 import resource
 import signal
 from contextlib import ExitStack, suppress
 
-from ...nodes.broker.service import Broker, absent_at_stop
+from ...nodes.broker.service import Broker, absent_at_stop, standing
 from ...protocol.errors import Error
-from ...runtime.events import Listening, StopDone, Stopping, tell_launcher
+from ...runtime.events import EVENTS_VARIABLE, Listening, StopDone, Stopping, tell_launcher
 from ..agent.notices import NOTICES
 from .heap import tune_heap
 
@@ -59,6 +60,8 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             print(f"listening on {broker.address}", flush=True)
             tell_launcher(Listening())
             stack.callback(asyncio.create_task(_report_a_stop(broker)).cancel)
+            if os.environ.get(EVENTS_VARIABLE):
+                stack.callback(asyncio.create_task(_report_standing(broker)).cancel)
             try:
                 await broker.wait_stopped()
                 tell_launcher(StopDone(absent_at_stop(broker) or []))
@@ -69,6 +72,16 @@ async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:
             finally:
                 closing = True
     return received
+
+
+async def _report_standing(broker: Broker) -> None:
+    told: dict[type, object] = {}
+    while True:
+        for event in await standing(broker):
+            if told.get(type(event)) != event:
+                told[type(event)] = event
+                tell_launcher(event)
+        await asyncio.sleep(0.5)
 
 
 async def _report_a_stop(broker: Broker) -> None:

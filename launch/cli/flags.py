@@ -15,7 +15,17 @@ from ..hosts.plan import SHUTDOWN_SECONDS, Plan
 from .broker import broker as broker_command
 
 HERE = HostEntry("localhost")
-_LAUNCHERS_OPTIONS = {"bind", "directory", "key", "insecure", "shards", "leader", "advertise"}
+_LAUNCHERS_OPTIONS = {
+    "bind",
+    "directory",
+    "key",
+    "insecure",
+    "shards",
+    "leader",
+    "advertise",
+    "replace",
+    "term",
+}
 _LAUNCHERS_VARIABLES = re.compile(r"SYNCLINE_(BROKER|KEY|RUN|RANK|LOCAL_RANK|WORLD_SIZE)")
 
 

@@ -14,8 +14,8 @@ MAX_JUMPS = 6
 _SETTINGS = {
     "BatchMode": "yes",
     "ConnectTimeout": "10",
-    "ServerAliveInterval": "5",
-    "ServerAliveCountMax": "4",
+    "ServerAliveInterval": "3",
+    "ServerAliveCountMax": "5",
     "LogLevel": "INFO",  # the cause of a failure is the last line
     "ControlMaster": "no",  # a master would outlive the run, or take others' sessions down with ours
     "ControlPersist": "no",

@@ -47,6 +47,7 @@ class Record(Struct):
     ssh_config: str | None = None
     port: int = 0
     shards: list[StorePath] = []  # the leader's first; none until brokers have served from them
+    term: int = 0  # rises with each shard that is replaced
     copies: list[StorePath] = []  # of every host that has had a worker
     rebuilt: dict[str, int] = {}  # the id that each state was last given, when it was rebuilt
 

@@ -19,6 +19,7 @@ from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
 from .directory import RunDirectory, StorePath, new_directory
+from .failover import Failover
 from .orders import StartOrders, broker_name
 from .ranks import Places
 from .routes import Routes
@@ -107,8 +108,12 @@ class Launcher:
         keys = None if plan.invite else Keys.load(self.run.key, create=True)
         orders = StartOrders(plan, survey, None if plan.is_private else keys, places.run_id)
         stores = await self._open_stores()
-        assignments = [*self._brokers(orders, stores), *self._workers(orders)]
-        self._supervisor = supervisor = Supervisor(assignments, self.transcript, self.on_event)
+        brokers = self._brokers(orders, stores)
+        workers = self._workers(orders)
+        failover = Failover(plan, self.run, self._record, survey, orders, self._say)
+        for index, store in enumerate(stores):
+            failover.manage(index, brokers[index], store)
+        self._supervisor = supervisor = Supervisor(brokers + workers, self.transcript, self.on_event)
         self._routes = Routes(plan, survey, orders, supervisor, self._say)
         for remote in survey.remotes:
             supervisor.keep_connected(remote, partial(self._reconnect, remote))
@@ -117,6 +122,7 @@ class Launcher:
             self._publish(stores, orders.invite(None))
             supervisor.start_workers()
             self._routes.keep(partial(self.run.put, self.run.invite))
+            failover.keep(supervisor, self._routes, workers)
             if not plan.invite:
                 supervisor.spawn(places.hold_here(str(self.run.invite)))
             if self.on_start:

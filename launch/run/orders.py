@@ -1,6 +1,7 @@
 """The command line and the variables of each broker and worker of a run."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ...runtime.events import LOG_VARIABLE
@@ -34,7 +35,9 @@ class StartOrders:
         route = self._survey.routes[remote]
         return self._keys.invite(route) if self._keys else route
 
-    async def for_broker(self, index: int, directory: Path | None) -> messages.Start:
+    async def for_broker(
+        self, index: int, directory: Path | None, flags: Iterable[str] = ()
+    ) -> messages.Start:
         shard = self._survey.shards[index]
         argv = ["-P", "-m", "syncline.launch", "broker", f"--bind={shard.bind}", *self._plan.broker_options]
         if index == 0:
@@ -43,7 +46,7 @@ class StartOrders:
             argv = [word for word in argv if not word.startswith("--metrics")]
             argv += await self._address_flags(index)
         if directory:
-            argv.append(f"--dir={directory}")
+            argv += [f"--dir={directory}", *flags]
         if self._keys:
             argv.append(f"--key={await shard.remote.write_secret('key', self._keys.to_text())}")
         command = [messages.PYTHON, *map(os.fsencode, argv)]

@@ -1,4 +1,4 @@
-"""Which hosts' links are too slow for a shard. Pure: the rates come from `links.py`."""
+"""Which hosts hold the shards. Pure: the rates come from `links.py`."""
 
 import statistics
 from collections.abc import Collection, Mapping
@@ -12,6 +12,20 @@ MARGIN = 2.0
 FASTEST = 2.5e9
 # Added to every rate, since on the slowest links a few lost packets are much of a measurement.
 SLACK = 100e3
+
+
+def heir_host(loads: Mapping[Host, int], rates: Mapping[Host, float]) -> Host:
+    """Of the hosts that hold so many shards each, the one whose link bears another best."""
+    return min(loads, key=lambda host: (loads[host], -min(rates.get(host, FASTEST), FASTEST)))
+
+
+def next_move(loads: Mapping[Host, int], takers: Collection[Host]) -> tuple[Host, Host] | None:
+    """From which host to which a shard should go, if that lightens the heaviest."""
+    if not takers:
+        return None
+    source = max(loads, key=loads.__getitem__)
+    target = min(takers, key=loads.__getitem__)
+    return (source, target) if loads[source] - loads[target] > 1 else None
 
 
 def too_slow(rates: Mapping[Host, float], workers: int, kept: Collection[Host] = ()) -> list[Host]:

@@ -74,6 +74,18 @@ class Routes:
                 f"it cannot reach the broker on {survey.leader.name} at port {port}. Check the network."
             )
 
+    def moved(self, index: int, address: str) -> None:
+        """A broker is about to start on another host, which the others last reached by this address."""
+        survey = self._survey
+        host = survey.shards[index].remote
+        if index == 0:
+            survey.leader = host
+            for caller in survey.routes:
+                self._set_route(caller, address)
+            if tunnel := survey.tunnels.pop(None, None):
+                self._supervisor.spawn(tunnel.close())
+        self._doubt(host) if index == 0 else self._doubted_hosts.add(host)
+
     def _doubt(self, owner: Remote) -> None:
         self._doubted_hosts.add(owner)
         if owner is self._survey.leader:

@@ -57,7 +57,7 @@ async def prepare_stores(
         return record.shards
     generation = secrets.token_hex(3)
     stores = [
-        _new_store(record, remote, f"shard-{index}-{generation}") for index, remote in enumerate(remotes)
+        new_store(record, remote, f"shard-{index}-{generation}") for index, remote in enumerate(remotes)
     ]
     if record.shards:
         transcript.say(f"Moving the states from {len(record.shards)} to {len(remotes)} shards.")
@@ -79,7 +79,7 @@ async def _are_fit(run: RunDirectory, record: Record, remotes: list[Remote]) -> 
     return len(summaries) == len(answers) and fit_together(summaries)
 
 
-def _new_store(record: Record, remote: Remote, name: str) -> StorePath:
+def new_store(record: Record, remote: Remote, name: str) -> StorePath:
     if not remote.over_ssh:
         return StorePath(None, name)
     return StorePath(remote.host, f"{os.fsdecode(remote.directory)}/.syncline/shards-{record.id}/{name}")

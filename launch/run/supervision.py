@@ -63,6 +63,7 @@ class Process:
     healthy_seconds: float = 0.0  # run since its last failure, in starts that are over
     failures: list[tuple[float, Death]] = field(default_factory=list)
     is_dismissed: bool = False  # the launcher is ending it, so it is not restarted
+    is_held: bool = False  # the launcher is moving it, so it starts again only afterwards
     missed_the_stop: bool = False  # a worker that found the broker gone
 
     def __post_init__(self) -> None:
@@ -135,6 +136,12 @@ class Supervision:
     @property
     def is_stopped(self) -> bool:
         return self._stage is RunStage.STOPPED
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the run is neither ending nor about to."""
+        is_wanted = all(map(self.wants, self._brokers)) and any(map(self.wants, self._workers))
+        return self._stage is RunStage.TRAINING and is_wanted
 
     @property
     def has_failed(self) -> bool:
@@ -230,7 +237,7 @@ class Supervision:
             process.phase = Phase.ABANDONED  # it was still starting when the broker ended
             return False
         self._went_down(process, Phase.RUNNING if process.is_worker else Phase.STARTING)
-        if process.is_worker and self._broker_is_away():
+        if process.is_held or (process.is_worker and self._broker_is_away()):
             return True  # not its fault, so it costs nothing
         earlier = process.failures[-1][1] if process.failures else Death(0)
         process.failures.append((now, death))
@@ -326,6 +333,9 @@ class Supervision:
         if culprit is not process:
             why = f"Then {describe(process, process.failures[-1][1])}."
         self._fail(Ending(exit_code(death), f"The run failed: {describe(culprit, death)}. {why}".strip()))
+
+    def fail(self, reason: str) -> None:
+        self._fail(Ending(1, reason))
 
     def _fail(self, ending: Ending) -> None:
         self._failure = self._failure or ending

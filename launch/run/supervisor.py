@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,6 +39,7 @@ class Assignment:
     remote: Remote
     order: Callable[[], Awaitable[messages.Start]]
     rank: int | None = None  # of a worker
+    on_event: Callable[[events.ProcessEvent], None] = lambda event: None  # a broker's
 
 
 class Supervisor:
@@ -73,6 +74,50 @@ class Supervisor:
 
     def is_connected(self, remote: Remote) -> bool:
         return self._hosts[remote].state is HostState.CONNECTED and remote.pipe.is_open
+
+    def seconds_away(self, remote: Remote) -> float:
+        host = self._hosts[remote]
+        return time.monotonic() - host.since if host.state is HostState.AWAY else -1.0
+
+    def seconds_back(self, remote: Remote) -> float:
+        return time.monotonic() - self._hosts[remote].since if self.is_connected(remote) else -1.0
+
+    @property
+    def is_training(self) -> bool:
+        return self._supervision.is_training
+
+    def fail(self, reason: str) -> None:
+        self._supervision.fail(reason)
+        self._changed.set()
+
+    def reassign(
+        self, broker: Assignment, remote: Remote, label: str, order: Callable[[], Awaitable[messages.Start]]
+    ) -> None:
+        """For one that does not run."""
+        self._hosts[broker.remote].processes.remove(broker.process)
+        self._hosts[remote].processes.append(broker.process)
+        broker.remote = remote
+        broker.order = order
+        broker.process.label = label
+        self._changed.set()
+
+    @asynccontextmanager
+    async def holding(self, broker: Assignment) -> AsyncIterator[None]:
+        """Within it, the broker may be `stopped`, and does not start."""
+        broker.process.is_held = True
+        try:
+            yield
+        finally:
+            broker.process.is_held = False
+            self._changed.set()
+
+    async def stopped(self, broker: Assignment) -> None:
+        if broker in self._running:
+            await broker.remote.pipe.tell(messages.Terminate(self._running[broker]))
+        await self._until(lambda: broker not in self._running)
+
+    def tell_soon(self, remote: Remote, order: messages.AnyOrder) -> None:
+        self.spawn(_tell_if_there(remote, order))
 
     def serves(self, remote: Remote) -> bool:
         """Whether all of a host's brokers do."""
@@ -112,7 +157,7 @@ class Supervisor:
                 await self._until(is_over, seconds=30)
         for broker in self._alive(self._brokers):
             if broker.process.phase is not Phase.LEAVING:  # a signal would kill it on its way out
-                self.spawn(_tell_if_there(broker.remote, messages.Terminate(self._running[broker])))
+                self.tell_soon(broker.remote, messages.Terminate(self._running[broker]))
         await self._until(is_over, CHECKPOINT_SECONDS)
 
     async def end_workers(self, seconds: float) -> None:
@@ -164,7 +209,7 @@ class Supervisor:
                     self._say(f"{process.label} will not start again, since --restarts is 0.", always=True)
             else:
                 again = supervision.died(process, death, time.monotonic())
-                if again:
+                if again and not process.is_held:
                     self._say(f"{describe(process, death)}. Restarting it.")
                 elif process.is_worker and process.is_dismissed and 0 < death.code < 128:
                     self._say(f"While ending, {describe(process, death)}.")
@@ -178,10 +223,13 @@ class Supervisor:
         """Waits until the process can start. None if it is no longer wanted."""
         supervision = self._supervision
         process = assignment.process
-        remote = assignment.remote
 
         def can_start() -> bool:
-            return self.is_connected(remote) and (supervision.all_serve or not process.is_worker)
+            is_free = supervision.all_serve if process.is_worker else not process.is_held
+            return is_free and self.is_connected(assignment.remote)
+
+        def was_reassigned(order: object) -> bool:
+            return assignment.order is not order
 
         complaint = ""
         tries = itertools.count()
@@ -189,8 +237,9 @@ class Supervisor:
             await self._until(lambda: can_start() or not supervision.wants(process))
             if not supervision.wants(process):
                 return None
+            make_order = assignment.order
             try:
-                order = await assignment.order()
+                order = await make_order()
             except HostLostError:
                 supervision.blocked(process, time.monotonic())
             except Error as error:
@@ -201,9 +250,10 @@ class Supervisor:
                     complaint = text
                     self._say(f"{text} {_effect(stalls=not process.is_worker)}. Trying again.")
                 supervision.blocked(process, time.monotonic())
-                await asyncio.sleep(retry_seconds(next(tries)))
+                await self._until(partial(was_reassigned, make_order), retry_seconds(next(tries)))
             else:
-                return order if supervision.wants(process) else None
+                if not was_reassigned(make_order):
+                    return order if supervision.wants(process) else None
 
     def _hear(self, assignment: Assignment, report: messages.Output | messages.Told) -> None:
         if isinstance(report, messages.Output):
@@ -228,6 +278,8 @@ class Supervisor:
                 self._supervision.stopping(time.monotonic(), absent)
             case events.StopDone(absent):
                 self._supervision.stop_done(process, time.monotonic(), absent)
+            case event:
+                assignment.on_event(event)
         self._changed.set()
 
     async def _keep_connected(self, remote: Remote, reconnect: Callable[[], Awaitable[None]]) -> None:
@@ -272,7 +324,7 @@ class Supervisor:
 
     def _signal_workers(self, name: str) -> None:
         for remote in filter(self.is_connected, self._hosts):
-            self.spawn(_tell_if_there(remote, messages.EndWorkers(name)))
+            self.tell_soon(remote, messages.EndWorkers(name))
 
     def _alive(self, assignments: list[Assignment]) -> list[Assignment]:
         return [each for each in assignments if each in self._running]
@@ -296,7 +348,7 @@ class Supervisor:
 
 
 def _effect(stalls: bool) -> str:
-    return "It has a shard, so the run waits for it" if stalls else "The others go on"
+    return "It has a shard, so the run waits for it or for its replacement" if stalls else "The others go on"
 
 
 async def _tell_if_there(remote: Remote, order: messages.AnyOrder) -> None:

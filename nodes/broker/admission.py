@@ -92,6 +92,9 @@ class Admission:
             if not peer.channel.beat(excused=who in backlogged):
                 self._drop(peer)
 
+    def turn_away(self, peer: Peer, error: Error) -> None:
+        self._drop(peer, Bye(str(error), type(error).__name__))
+
     def drop_all(self) -> None:
         for peer in list(self._by_route.values()):
             self._drop(peer)

@@ -65,7 +65,9 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
             cluster=secrets.randbits(62) + 1,
             shards=len(stores),
             stores=[store.id for store in stores],
-            states={key: structs.replace(record, members={}) for key, record in old.states.items()},
+            states={key: _anew(record) for key, record in old.states.items()},
+            terms={},
+            sealed=0,
         )
         for index, store in enumerate(stores):
             arrays: dict[str, Array] = {}
@@ -73,6 +75,11 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
                 spans = record.definition.layout(len(stores)).spans.get(index, {})
                 arrays |= {array_name(key, *place): array for place, array in _arrays(shards, key, spans)}
             store.save(checkpoint_of(ledger, [], arrays), store.segment)
+
+
+def _anew(record: StateRecord) -> StateRecord:
+    """For other stores, which no running worker has known."""
+    return structs.replace(record, members={}, gaps=[], inherited={})
 
 
 def _arrays(
@@ -97,6 +104,7 @@ class StoreSummary(Struct):
     entries: int
     levels_from: int  # the fewest entries that another may have, for this one's tail to bring it level
     has_states: bool
+    is_hollow: bool = False  # a state still lacks what was lost with a shard
 
 
 def summarize(directory: str | os.PathLike[str]) -> StoreSummary:
@@ -105,14 +113,20 @@ def summarize(directory: str | os.PathLike[str]) -> StoreSummary:
         shard, tail = recover(store, _resources())
     ledger = shard.ledger
     levels_from = tail[0].index - 1 if tail else ledger.index
-    return StoreSummary(store.id, ledger.stores, ledger.index, levels_from, bool(ledger.states))
+    is_hollow = any(record.hollow for record in ledger.states.values())
+    return StoreSummary(store.id, ledger.stores, ledger.index, levels_from, bool(ledger.states), is_hollow)
 
 
 def fit_together(summaries: list[StoreSummary]) -> bool:
     """Whether brokers can go on from these, and find states there."""
     newest = max(summaries, key=lambda summary: (summary.entries, -summary.levels_from))
     are_level = all(summary.entries >= newest.levels_from for summary in summaries)
-    return newest.has_states and are_level and {summary.id for summary in summaries} == set(newest.stores)
+    return (
+        newest.has_states
+        and not newest.is_hollow
+        and are_level
+        and {summary.id for summary in summaries} == set(newest.stores)
+    )
 
 
 class Survivors:
@@ -144,8 +158,9 @@ class Survivors:
         if name not in self.reached or not self._shards:
             return False
         key = self.reached[name][0]
+        held = (shard.states[key] for shard in self._shards)
         elements = self._shards[0].ledger.states[key].definition.layout(1).elements
-        return sum(shard.states[key].span.elements for shard in self._shards) == elements
+        return sum(state.span.elements for state in held if state.can_serve) == elements
 
     def snapshot(self, name: str) -> Snapshot:
         return _snapshot(self._shards, self.reached[name][0])
@@ -162,7 +177,7 @@ class Survivors:
                 own = _arrays_from_copy(copy)
             else:
                 old = self.reached[name][0]
-                states[key] = structs.replace(self._shards[0].ledger.states[old], members={}, receipts={})
+                states[key] = structs.replace(_anew(self._shards[0].ledger.states[old]), receipts={})
                 own = _arrays(self._shards, old, states[key].definition.layout(1).spans[0])
             arrays |= {array_name(key, *place): array for place, array in own}
         with closing(Store(directory)) as store:
@@ -221,6 +236,12 @@ def _recovered(directories: Directories) -> Iterator[list[Shard]]:
         shards = [found[store][0] for store in leader.ledger.stores]
         for shard in shards:
             _level(shard, leader, tail)
+        for record in leader.ledger.states.values():
+            if record.hollow:
+                raise UnfitError(
+                    f"State {record.name!r} lacks the part that was lost with shard {min(record.hollow)}, "
+                    "since the run ended before a worker had sent its copy."
+                )
         yield shards
 
 

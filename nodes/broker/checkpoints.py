@@ -23,7 +23,7 @@ MERGED_ELEMENTS = 500_000_000
 
 class CheckpointMeta(msgspec.Struct):
     ledger: Ledger
-    tail: list[Logged]  # the leader's entries that another shard may still need
+    tail: list[Logged]  # the entries that another shard may still need
 
 
 def array_name(state: int, tensor: int, name: str) -> str:
@@ -71,7 +71,7 @@ class Checkpointer:
         if self._stage is CheckpointStage.IDLE:
             self._stage = CheckpointStage.SEALING
             self._disk.rotate()
-            # By then every entry in the older segments has been applied.
+            # By then every entry in the older segments has been applied, or pins its segment.
             self._disk.sync(partial(self._copy, self._disk.segment, self._waiting))
             self._waiting = []
 
@@ -81,7 +81,7 @@ class Checkpointer:
         self._index = shard.ledger.index
         self.journal_bytes = 0
         shard.merged_elements = 0
-        checkpoint = checkpoint_of(shard.ledger, self._tail, {})
+        checkpoint = checkpoint_of(shard.ledger, (e for e in self._tail if e.index <= self._index), {})
         keep_from = shard.oldest_segment(segment)
         outstanding = len(shard.states) + 1
 

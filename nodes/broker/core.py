@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from ...protocol.errors import Error, ProtocolError, UsageError
+from ...protocol.custody import Custody
+from ...protocol.errors import Error, ProtocolError, StorageError, UsageError
 from ...protocol.frames import Frame, encode
 from ...protocol.messages import (
     REVISION,
     Found,
     Hello,
+    Legacy,
     Logged,
     MemoryForStates,
     Message,
@@ -27,14 +29,20 @@ from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Locate
 from ...runtime.storage.disk import Disk, Extent
 from .admission import Admission
-from .checkpoints import Checkpointer
+from .checkpoints import Checkpointer, CheckpointMeta
+from .leader.custody import custody_of
 from .leader.log import Follower, Log
 from .leader.requests import Leader
 from .leader.status import status_of
 from .peer import Peer
 from .shard.executor import Shard
 from .shard.outbox import Outbox
-from .uplink import Uplink
+from .succession import Succession
+from .uplink import Heir, Uplink
+
+# How long a leader's heir waits for the workers. The survivors are dialling already, and the others are gone.
+_HEIRS_SECONDS = 3.0
+_HEIRS_SHARE_OF_LIVENESS = 0.2  # if that is longer
 
 
 class BrokerHost(Host, Protocol):
@@ -65,6 +73,7 @@ class BrokerConfig:
     leader: str | None = None
     locate_leader: Locate | None = None
     shards: int = 1
+    heir: Heir | None = None  # it counts only while the store is blank
     liveness: float = 15.0
     limits: Limits = field(default_factory=Limits)
 
@@ -72,8 +81,9 @@ class BrokerConfig:
 class BrokerCore:
     """Puts a broker's parts together, keeps their beat, and gives each message to the part that it is for.
 
-    It always has a shard, and either a `leader` or an uplink to one. Only these change the shard, by their
-    orders; a worker's upload is staged, and changes nothing until an order names it.
+    It always has a shard, and either a `leader`, an uplink to one, or a succession that will make it one.
+    Only these change the shard, by their orders; a worker's upload is staged, and changes nothing until an
+    order names it.
     """
 
     def __init__(
@@ -88,6 +98,7 @@ class BrokerCore:
         self._config = config
         self.shard = shard
         shard.budget.park = host.park
+        self._tail = tail
         self._disk = disk
         self._started = host.now()
         self._traffic = Traffic()
@@ -101,17 +112,36 @@ class BrokerCore:
         self.checkpointer = Checkpointer(shard, tail, disk) if disk else None
         self.leader: Leader | None = None
         self._uplink: Uplink | None = None
+        self._succession: Succession | None = None
         self._check_role()
-        if config.leader is None:
-            self._lead(tail)
-        else:
+        if config.leader is not None:
             self._follow(config.leader)
+        elif config.heir and not shard.ledger.index:
+            self._succession = Succession(
+                shard.store, config.shards, config.heir.term, host.random_id(), self._greeting, self._inherit
+            )
+        else:
+            self._lead()
         self._beat()
 
-    def _lead(self, tail: deque[Logged]) -> None:
+    def _inherit(self, legacy: CheckpointMeta) -> None:
+        def lead() -> None:
+            self._admission.drop_all()  # they dial again, and find a leader
+            self._succession = None
+            self.shard.inherit(legacy.ledger)
+            self._tail += legacy.tail
+            self._lead(is_heir=True)
+
+        assert self._disk
+        data = encode(legacy)
+        self._disk.append(encode(Legacy(data, 0, len(data))))
+        self._disk.sync(lead)
+
+    def _lead(self, is_heir: bool = False) -> None:
         host = self._host
         config = self._config
-        log = Log(self.shard, tail, self._disk, host.random_id())
+        log = Log(self.shard, self._tail, self._disk, host.random_id())
+        self._greeting.term = log.ledger.term
         self.leader = Leader(
             host,
             log,
@@ -121,11 +151,14 @@ class BrokerCore:
             self.status,
             self.room,
             partial(host.stopped, None),
+            self._admission.turn_away,
+            max(_HEIRS_SECONDS, _HEIRS_SHARE_OF_LIVENESS * config.liveness) if is_heir else config.liveness,
         )
         self.shard.start(host, self._disk, host.spill, config.limits, partial(self.leader.hear, 0))
         if not log.ledger.index:
             log.followers = {index: Follower() for index in range(1, config.shards)}
             log.append(Found(host.random_id(), config.shards, self.shard.store))
+        self._greeting.cluster = log.ledger.cluster
         self.shard.announce_all()
 
     def _follow(self, leader: str) -> None:
@@ -134,7 +167,9 @@ class BrokerCore:
             host,
             self,
             self.shard,
+            self._tail,
             self._disk,
+            heir=self._config.heir,
             leader=leader,
             locate=self._config.locate_leader,
             own_address=self._config.address,
@@ -144,6 +179,8 @@ class BrokerCore:
         self.shard.start(host, self._disk, host.spill, self._config.limits, self._uplink.send)
 
     def _check_role(self) -> None:
+        if self._config.heir and not self._disk:
+            raise UsageError("A shard that replaces another needs a new directory. Add --dir.")
         ledger = self.shard.ledger
         leads = self._config.leader is None
         if ledger.index and leads != (self.shard.index == 0):
@@ -160,6 +197,8 @@ class BrokerCore:
             )
 
     def status(self) -> Status:
+        if self._succession:
+            raise UsageError("This broker does not lead yet. It waits for its shards.")
         if self.leader is None:
             raise UsageError(f"This broker is a shard. Ask its leader, at {self._config.leader}.")
         now = self._host.now()
@@ -170,6 +209,9 @@ class BrokerCore:
     @property
     def uplink(self) -> Uplink | None:
         return self._uplink
+
+    def custody(self) -> Custody | None:
+        return custody_of(self.leader) if self.leader and not self.leader.awaits_returns else None
 
     def report(self) -> Report:
         return Report(self._host.stopwatch.seconds, self._traffic.sent, self._traffic.received)
@@ -200,10 +242,26 @@ class BrokerCore:
             self.leader.beat()
         elif self._uplink:
             self._uplink.beat()
+        elif self._succession:
+            self._succession.beat()
 
     # For Admission
 
     def check_hello(self, hello: Hello) -> None:
+        if self._succession:
+            if hello.link != "shard":
+                raise ProtocolError()
+            return
+        ledger = self.shard.ledger
+        if (
+            self.leader
+            and hello.link == "shard"
+            and hello.cluster == ledger.cluster
+            and hello.term > ledger.term
+        ):
+            replaced = StorageError("Another leader has replaced this one, so its directory is out of date.")
+            self._host.call_at(self._host.now(), partial(self._host.stopped, replaced))
+            raise ProtocolError()
         if hello.link != "data" and self.leader is None:
             raise UsageError(f"That address is a shard's. Use its leader's: {self._config.leader}.")
         if self._uplink and not self._uplink.enrolled:
@@ -220,11 +278,15 @@ class BrokerCore:
             self.leader.add_client(peer)
         elif self.leader:
             self.leader.add_shard(peer)
+        elif self._succession:
+            self._succession.add(peer)
 
     def peer_message(self, peer: Peer, message: Message, frame: Frame) -> None:
         if isinstance(message, Ping):
             if peer.hello.link == "data":
                 self.shard.outboxes[peer.hello.client].flush()
+        elif self._succession:
+            self._succession.hear(peer, message)
         elif isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
             _, seconds = self._host.stopwatch.timed(partial(self._stage, peer, message, frame))
             self._host.stopwatch.charge("apply", seconds)
@@ -251,11 +313,20 @@ class BrokerCore:
             self.leader.remove_client(peer, returning)
         elif self.leader:
             self.leader.remove_shard(peer)
+        elif self._succession:
+            self._succession.remove(peer)
 
     # For Uplink
 
-    def leader_up(self, welcome: Welcome) -> None:
-        self._greeting = Welcome(welcome.liveness, self._config.limits.frame_bytes, revision=REVISION)
+    def leader_up(self, welcome: Welcome, address: str) -> None:
+        self._greeting = Welcome(
+            welcome.liveness,
+            self._config.limits.frame_bytes,
+            welcome.cluster,
+            revision=REVISION,
+            term=welcome.term,
+            leader=address,
+        )
 
     def leader_down(self) -> None:
         # Orders may have been lost. Workers that dial again ask again for all that they still need.

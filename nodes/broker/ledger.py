@@ -1,6 +1,6 @@
 """What the log adds up to, apart from the arrays. The leader and every shard keep the same one."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...protocol.messages import (
     NO_VERSION,
@@ -11,15 +11,19 @@ from ...protocol.messages import (
     Discard,
     Drop,
     Enrol,
+    Evict,
     Found,
+    Gap,
     Join,
     Leave,
     Logged,
     Receipt,
+    Refill,
     Remainder,
 )
 
 REMEMBERED_SENDERS = 4096  # beyond the members; a sender that is forgotten must open the state anew
+_REMEMBERED_REFILLS = 32  # of those that left gaps
 
 
 class StateRecord(Struct):
@@ -35,6 +39,9 @@ class StateRecord(Struct):
     remainders: list[Counted] = []  # that wait for the next version
     round_size: int = 0  # the deltas of the last round; a publish is none
     holds_back: bool = False  # the shards may have remainders
+    hollow: dict[int, int] = {}  # the shards that lack their span, and the version that each had when lost
+    gaps: list[Gap] = []
+    inherited: dict[int, int] = {}  # by term: the version with which its leader began
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
@@ -51,11 +58,36 @@ class StateRecord(Struct):
         self.remainders = []
         if entry.deltas and not entry.replace:
             self.round_size = len(entry.deltas)
+        if entry.replace:
+            self.hollow = {}
+            self.gaps = []
         self.holds_back = entry.holds_back
         for delta in entry.deltas:
             self._note(
                 Receipt(delta.sender, delta.seq, entry.version, share=delta.share, count=len(entry.deltas))
             )
+
+    def _lose(self, entry: Evict, shards: int) -> None:
+        if entry.shard == 0:
+            self.inherited[entry.term] = self.version
+        if self.version != NO_VERSION and self.definition.layout(shards).spans.get(entry.shard):
+            self.hollow.setdefault(entry.shard, self.version)
+        self.remainders = [
+            structs.replace(delta, owners=[owner for owner in delta.owners if owner != entry.shard])
+            for delta in self.remainders
+        ]
+
+    def _refill(self, entry: Refill) -> None:
+        self.version = entry.version
+        del self.hollow[entry.shard]
+        gaps = self.gaps + entry.gaps
+        kept = sorted({gap.until for gap in gaps})[-_REMEMBERED_REFILLS:]
+        self.gaps = [gap for gap in gaps if gap.until >= kept[0]]
+        self._note(Receipt(entry.gift, 1, entry.version))
+
+    def has_shown(self, version: int, term: int) -> bool:
+        """Whether a version that was seen in that term is part of this history."""
+        return version <= min([self.version, *(at for later, at in self.inherited.items() if later > term)])
 
     def _note(self, receipt: Receipt) -> None:
         self.receipts.pop(receipt.sender, None)
@@ -82,6 +114,12 @@ class Ledger(Struct):
     shards: int = 1
     stores: list[str] = []  # each shard's identity, by index
     states: dict[int, StateRecord] = {}
+    terms: dict[int, int] = {}  # of each shard that has been replaced, by index
+    sealed: int = 0  # the one field that is not the log's: this store follows no leader of an earlier term
+
+    @property
+    def term(self) -> int:
+        return self.terms.get(0, 0)
 
     def apply(self, logged: Logged) -> None:
         assert logged.index == self.index + 1, "entries are applied once, in order"
@@ -107,6 +145,14 @@ class Ledger(Struct):
                 self.states[entry.state] = StateRecord(entry.name, entry.definition)
             case Discard():
                 del self.states[entry.state]
+            case Refill():
+                self.states[entry.state]._refill(entry)
+            case Evict():
+                self.stores[entry.shard] = entry.store
+                self.terms[entry.shard] = entry.term
+                self.sealed = max(self.sealed, self.term)
+                for state in self.states.values():
+                    state._lose(entry, self.shards)
             case Enrol():
                 self.stores.append(entry.store)
             case Found():

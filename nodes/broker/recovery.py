@@ -6,10 +6,11 @@ import msgspec
 
 from ...protocol.errors import ProtocolError, StorageError
 from ...protocol.frames import decode
-from ...protocol.messages import Logged, Order, Upload
+from ...protocol.messages import Legacy, Logged, Order, Seal, Upload
 from ...runtime.host import Resources
 from ...runtime.storage.store import Store
 from .checkpoints import CheckpointMeta, array_name
+from .legacy import read_legacy
 from .shard.executor import Shard
 
 
@@ -25,8 +26,14 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
                 if message.index != shard.ledger.index + 1:
                     raise ProtocolError(f"Entry {shard.ledger.index + 1} is missing.")
                 shard.execute(Order(message))
-                if shard.ledger.shards > 1 and shard.index == 0:
+                if shard.ledger.shards > 1:
                     tail.append(message)
+            elif isinstance(message, Seal):
+                shard.ledger.sealed = max(shard.ledger.sealed, message.term)
+            elif isinstance(message, Legacy) and not shard.ledger.index:
+                legacy = read_legacy(message)
+                shard.inherit(legacy.ledger)
+                tail += legacy.tail
     except StorageError:
         raise
     except Exception as error:  # records are not validated again, so a senseless one can fail in any way

@@ -21,6 +21,7 @@ from ...protocol.frames import Frame
 from ...protocol.kernels import WORTH_LOADING
 from ...protocol.messages import Logged, MemoryForStates
 from ...protocol.status import Status
+from ...runtime.events import ProcessEvent, Seated
 from ...runtime.host import Progress
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
@@ -47,6 +48,7 @@ from ...runtime.timers import Timers
 from .core import BrokerConfig, BrokerCore
 from .recovery import recover
 from .shard.executor import Shard
+from .uplink import Heir
 
 logger = logging.getLogger("syncline")
 
@@ -97,6 +99,7 @@ class Broker:
             )
         if not isinstance(liveness, int | float) or not 0.05 <= liveness < math.inf:
             raise UsageError(f"liveness is a number of seconds from 0.05 up, not {liveness!r}.")
+        self._leader_file = WatchedFile(leader) if leader else None
         self._advertised = WatchedFile(advertise) if advertise else None
         if advertise and os.path.isfile(advertise):
             advertise = parse_target(advertise).address
@@ -144,7 +147,7 @@ class Broker:
         if self._service and not self._service.ended.done():
             raise UsageError("This broker is running already.")
         keys = Keys.load(self._key, create=True) if self._key else None
-        service = _Service(keys, self._stopwatch, self._advertised)
+        service = _Service(keys, self._stopwatch, self._advertised, self._leader_file)
         start = partial(service.start, self._directory, self._bind, self._announce_port, self._config)
         try:
             await asyncio.wrap_future(service.thread.submit(start))
@@ -181,17 +184,48 @@ def absent_at_stop(broker: Broker) -> list[str] | None:
     return leader.shutdown.absent if leader and leader.shutdown.begun else None
 
 
+def make_heir(broker: Broker, shard: int, term: int) -> None:
+    """Before it starts: on a blank directory, it takes the place of a shard that is lost for good."""
+    config = broker._config
+    if (shard == 0) != (config.leader is None):
+        raise UsageError("Shard 0 is the leader: replace it with --shards, and any other with --leader.")
+    if shard == 0 and config.shards == 1:
+        raise UsageError("A leader is replaced from its further shards. Give --shards, as the lost one had.")
+    broker._config = replace(config, heir=Heir(shard, term))
+
+
+async def standing(broker: Broker) -> list[ProcessEvent]:
+    """What a launcher needs to know before it replaces a shard."""
+    service = broker._started()
+
+    def look() -> list[ProcessEvent]:
+        index = service.core.shard.index
+        events: list[ProcessEvent] = [] if index is None else [Seated(index)]
+        return [*events, custody] if (custody := service.core.custody()) else events
+
+    with suppress(RuntimeError):  # the loop has closed
+        return await asyncio.wrap_future(service.thread.submit(look))
+    return []
+
+
 class _Service(LoopHost):
     """The host of one broker core. Owns its thread, sockets and directory, and releases them exactly once."""
 
     core: BrokerCore
     address: str
 
-    def __init__(self, keys: Keys | None, stopwatch: Stopwatch, advertised: WatchedFile | None) -> None:
+    def __init__(
+        self,
+        keys: Keys | None,
+        stopwatch: Stopwatch,
+        advertised: WatchedFile | None,
+        leader_file: WatchedFile | None,
+    ) -> None:
         self.thread = LoopThread("syncline-broker")
         super().__init__(self.thread, keys.credentials if keys else None, self._fail, stopwatch)
         self._keys = keys
         self._advertised = advertised
+        self._leader_file = leader_file
         self._process = os.getpid()
         self.ended: Future[None] = self.thread.ended
         self._failure: Error | None = None
@@ -231,6 +265,14 @@ class _Service(LoopHost):
         self._stage = _ServiceStage.SERVING
         if self._advertised or (is_wildcard(bound) and self.is_here(place)):
             self._review_place(place)
+        self._review_leader()
+
+    def _review_leader(self) -> None:
+        """A leader that has been replaced may still answer."""
+        if self._leader_file and (uplink := self.core.uplink):
+            if news := self._leader_file.news():
+                uplink.follow(news)
+            self.call_at(self.now() + _PLACE_SECONDS, self._review_leader)
 
     def _review_place(self, place: str) -> None:
         """A further shard's address follows the file that gave it, or else the machine's own."""

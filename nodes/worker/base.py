@@ -12,6 +12,7 @@ import numpy as np
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError, error_named
 from ...protocol.frames import digest
+from ...protocol.gaps import chunks_without
 from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...runtime.options import Settings
 from .calls import Steps
@@ -58,6 +59,8 @@ class Base:
         self.sent_at = 0.0  # when the last delta was encoded
         self._left: RemainderCopy | None = None  # of that remainder, if it is tracked
         self._digests: Digests = {}  # if it is not
+        # By chunk and already weighted: what a committed sync lost with a shard, and must send again.
+        self.lost: dict[tuple[int, int], Array] = {}
         self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
@@ -111,6 +114,7 @@ class Base:
         """Of two downloads that race, the first is the base."""
         if self.phase is SyncPhase.MISSING:
             self._replica = replica
+            self._transfers.inflight.has_copy = True
             self._rest()
             if self._layout.has_narrow:
                 yield from self._compute(partial(self._local.rebase, list(replica.arrays)))
@@ -211,10 +215,18 @@ class Base:
             )
             if not (yield from self._transfers.receive(self._replica, landing, self._local.is_whole)):
                 return None
+            yield from self._note_losses(synced, receipt)
             if not self._settings.codec.lossless:
                 yield from self._reweigh(synced, self._transfers.influence(receipt))
         self._rest()
         return error_named(receipt.error, receipt.text) if receipt.error else None
+
+    def _note_losses(self, synced: Synced, receipt: m.Receipt) -> Steps[None]:
+        assert self._replica.answer
+        if chunks := chunks_without(receipt.version, self._replica.answer.gaps):
+            influence = self._transfers.influence(receipt)
+            factor = 1 / max(1, receipt.count) if influence is None else influence
+            self.lost = yield from self._compute(partial(synced.decoded, chunks, factor))
 
     def _reweigh(self, synced: Synced, influence: Influence) -> Steps[None]:
         parameters = [tensor for tensor in synced.tensors if tensor.kind is Kind.PARAMETER]

@@ -20,7 +20,7 @@ class Download(ABC):
         self.completed_at = 0.0  # when it last was
 
     @abstractmethod
-    def _take(self, patch: Patch) -> None: ...
+    def _take(self, shard: int, patch: Patch) -> None: ...
 
     @property
     def version(self) -> int:
@@ -61,5 +61,5 @@ class Download(ABC):
             self._held[shard], self._part[shard] = (
                 (patch.version, 0) if patch.last else (held, patch.part + 1)
             )
-            self._take(patch)
+            self._take(shard, patch)
         return (patch.version, patch.part) <= expected

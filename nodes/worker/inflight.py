@@ -1,6 +1,6 @@
 """One opening of a state, as the links see it: the delta and the fetches in flight, resent as needed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec import structs
 
@@ -26,15 +26,24 @@ class InFlight:
         self.role: m.Role = role
         self.shards = shards
         self.seen = opened.version
+        self._seen_in = links.term
         self.seq = 0
         self.failure: Error | None = None
         self.delta: Delta | None = None
+        self.gift: Delta | None = None  # a span on its way to an heir
+        self.recall: Callable[[m.Recall], None] = lambda recall: None
+        self.has_copy = False
         self.plan: m.SyncPlan | None = None
         self._downloads: list[Download] = []
         links.openings[sender] = self
 
     def resumption(self) -> m.Resume:
-        return m.Resume(self.state, self.sender, self.role, self.seen)
+        return m.Resume(self.state, self.sender, self.role, self.seen, self._seen_in)
+
+    def _see(self, version: int) -> None:
+        if version > self.seen:
+            self.seen = version
+            self._seen_in = self._links.term
 
     def next_push(self, weight: float) -> m.Push:
         assert self.delta is None, "one delta is in flight at a time"
@@ -54,8 +63,18 @@ class InFlight:
     def interrupt(self, shard: int) -> None:
         if shard not in self.shards:
             return
+        if self.gift:
+            self.gift.send_again([shard])
+        self._repeat([shard])
+
+    def refilled(self) -> None:
+        self.gift = None
+        self._repeat([])
+        self.flush()
+
+    def _repeat(self, uploads_to: list[int]) -> None:
         if self.delta:
-            self.delta.send_again([shard])
+            self.delta.send_again(uploads_to)
         for download in self._downloads:
             download.restart()
 
@@ -63,6 +82,8 @@ class InFlight:
         links = self._links
         if not links.reaches(self) or self.failure:
             return
+        for shard, frame in self.gift.unsent() if self.gift else ():
+            links.data[shard].send_frame(frame)
         if delta := self.delta:
             for shard, frame in delta.unsent():
                 # A tiny delta shares a packet with its push.
@@ -88,7 +109,7 @@ class InFlight:
             return self.flush()
         self.delta = None
         delta.receipt = receipt
-        self.seen = max(self.seen, receipt.version)
+        self._see(receipt.version)
         if not receipt.error:
             delta.committed(receipt)
 
@@ -97,11 +118,10 @@ class InFlight:
         if delta and delta.download and delta.announced and delta.download.request == begin.request:
             # A push's fetch is served only once the delta is committed.
             self._downloads.append(delta.download)
-            self.settle(
-                m.Receipt(self.sender, delta.push.seq, begin.version, share=begin.share, count=begin.count)
-            )
+            version = begin.version if begin.committed is None else begin.committed
+            self.settle(m.Receipt(self.sender, delta.push.seq, version, share=begin.share, count=begin.count))
         if download := self._download(begin.request):
-            self.seen = max(self.seen, begin.version)
+            self._see(begin.version)
             download.begin(shard, begin)
             self._retire(download)
         return download is not None
@@ -126,6 +146,6 @@ class InFlight:
 
     def end(self, failure: Error) -> None:
         self.failure = self.failure or failure
-        self.delta = None
+        self.delta = self.gift = None
         self._downloads = []
         self._links.forget(self.sender)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -15,7 +15,7 @@ from ...protocol.errors import Error, ProtocolError, StateLostError, Unreachable
 from ...protocol.frames import encode
 from ...runtime.host import WorkerHost
 from ...runtime.limits import over_limit
-from ...runtime.net.addresses import beside
+from ...runtime.net.addresses import beside, is_local, split_address
 from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Link, Locate
 from .announcements import Announcements
@@ -35,6 +35,9 @@ class Opening(Protocol):
     failure: Error | None
     plan: m.SyncPlan | None
     shards: Collection[int]  # those that hold a part of it
+    state: int
+    has_copy: bool
+    recall: Callable[[m.Recall], None]
 
     def resumption(self) -> m.Resume: ...
 
@@ -43,6 +46,8 @@ class Opening(Protocol):
 
     def flush(self) -> None:
         """Send what the present links have not carried."""
+
+    def refilled(self) -> None: ...
 
     def settle(self, receipt: m.Receipt) -> None: ...
 
@@ -86,6 +91,8 @@ class Links:
         self.openings: dict[int, Opening] = {}  # by sender
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
+        self.term = 0  # the highest that any of this run's brokers has named
+        self._led_in = 0  # that of the last leader to answer
         self.data: dict[int, Link] = {}
         # Uploads start just past the shard on this machine, so that hosts start on different links.
         self.first_shard = identity.rank
@@ -94,11 +101,12 @@ class Links:
         self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
         self._wants_data = False  # a client that only asks for the status dials no shard
         self._reported = (0, 0)
+        self._is_led = False  # until `link_down` has heard that the control link is no longer up
         self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic, locate)
         host.call_at(host.now() + self.outage.first_seconds, self._judge_outage)
         self._plan_beat()
 
-    def _hello(self, link: str) -> m.Hello:
+    def _hello(self, link: str, address: str) -> m.Hello:
         return structs.replace(self._identity, link=link, attempt=next(self.ids))
 
     def reaches(self, opening: Opening) -> bool:
@@ -208,11 +216,21 @@ class Links:
 
     def link_up(self, link: Link) -> None:
         assert link.welcome
+        is_same_run = self.welcome is not None and self.welcome.cluster == link.welcome.cluster
+        if is_same_run and link.welcome.term < self.term:
+            return link.reset()  # it has been replaced, or follows a leader that has
+        if link is not self.control and is_same_run and link.welcome.term > self._led_in:
+            return self._follow_heir(link, link.welcome)
         if link is self.control:
-            self.address = link.address
-            if self.welcome and self.welcome.cluster != link.welcome.cluster:
+            self.term = self._led_in = link.welcome.term
+            self._drop_shards()
+            self._is_led = True
+            if is_same_run:
+                self._remember_shards(link.welcome)
+            else:
                 for opening in list(self.openings.values()):
                     opening.lose("The broker was restarted without its directory, or with another")
+            self.address = link.address
             self.welcome = link.welcome
             self._plan_beat()  # the one that was planned may come too late for this broker's liveness
             for opening in self.openings.values():
@@ -226,11 +244,29 @@ class Links:
         for opening in list(self.openings.values()):
             opening.flush()
 
+    def _remember_shards(self, welcome: m.Welcome) -> None:
+        """A leader that has restarted may never hear from them again, if they have another by now."""
+        known = self.welcome.shards if self.welcome else []
+        for shard, place in enumerate(known[: len(welcome.shards)]):
+            if welcome.shards[shard] is None and place:
+                welcome.shards[shard] = beside(self.address, place)
+
+    def _follow_heir(self, link: Link, welcome: m.Welcome) -> None:
+        """A shard has a new leader, so the old one must show nothing more."""
+        self.term = welcome.term
+        leader = welcome.leader or link.address
+        if leader.startswith("tcp://") and is_local(leader):
+            leader = beside(link.address, f"tcp://*:{split_address(leader)[1]}")
+        self.control.move(leader)
+        if self.control.up:
+            self.control.reset()
+
     def link_down(self, link: Link, fatal: Error | None) -> None:
         if link is self.control:
-            # What ended it has probably ended the data links too.
-            for shard in list(self.data):
-                self._drop_shard(shard)
+            if self._is_led:  # what ended it has probably ended the data links too
+                self._drop_shards()
+            self._is_led = False
+            self._dial_shards()
         else:
             self._interrupt(self._shard_of(link))
         self._review()
@@ -255,6 +291,12 @@ class Links:
         elif isinstance(message, m.SyncPlan):
             if opening := self.openings.get(message.sender):
                 opening.plan = message
+        elif isinstance(message, m.Recall):
+            if opening := self.openings.get(message.sender):
+                opening.recall(message)
+        elif isinstance(message, m.Refilled):
+            if opening := self.openings.get(message.sender):
+                opening.refilled()
         elif isinstance(message, m.Request):
             if asked := self._asked.get(message.request):
                 asked.reply = message
@@ -264,6 +306,7 @@ class Links:
         elif isinstance(message, m.Waiting | m.Notice):
             logger.warning("%s", message.text)
         elif isinstance(message, m.Welcome) and link is self.control:
+            self._remember_shards(message)
             self.welcome = message
             self._dial_shards()
         self.calls.wake()
@@ -276,9 +319,10 @@ class Links:
         return next(shard for shard, known in self.data.items() if known is link)
 
     def _dial_shards(self) -> None:
-        if self._wants_data and self.control.up and self.welcome:
+        """While the leader is away, the further shards are dialled only to hear whether it has an heir."""
+        if self._wants_data and self.welcome and self.outage.contact is not Contact.CLOSED:
             for shard, place in enumerate(self.welcome.shards):
-                if place is None:
+                if place is None or not (self.control.up or (place and self.welcome.durable)):
                     continue
                 address = beside(self.address, place) if place else self.address
                 if shard in self.data and self.data[shard].address != address:
@@ -291,6 +335,10 @@ class Links:
                     )
         self._review()
         self.calls.wake()
+
+    def _drop_shards(self) -> None:
+        for shard in list(self.data):
+            self._drop_shard(shard)
 
     def _drop_shard(self, shard: int) -> None:
         self.data.pop(shard).close()
@@ -305,7 +353,7 @@ class Links:
         return [shard for shard in range(shards) if shard not in self.data or not self.data[shard].up]
 
     def _review(self) -> None:
-        links_up = sum(link.up for link in [self.control, *self.data.values()])
+        links_up = self.control.up * sum(link.up for link in [self.control, *self.data.values()])
         self.outage.note(links_up, self.control.up and not self._missing_shards(), self.host.now())
 
     # Time
@@ -323,10 +371,13 @@ class Links:
         backlogged = any(link.backlogged for link in links)
         for link in links:
             link.beat(excused=backlogged)
+        if self.control.up and self._missing_shards():
+            self.control.relocate()
         self._judge_outage()
         if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
             report = m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received)
             report.unreached = [shard for shard, link in self.data.items() if link.is_failing]
+            report.holds = [opening.state for opening in self.openings.values() if opening.has_copy]
             self.control.send(report)
             self._reported = self.traffic.sent, self.traffic.received
         for asked in self._asked.values():

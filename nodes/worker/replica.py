@@ -1,6 +1,6 @@
 """A worker's copy of a version, kept equal to the broker's by patches; and fetched rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol
 
@@ -14,6 +14,8 @@ from ...protocol.layout import Array, Layout, Tensor
 from ...protocol.messages import NO_VERSION, Form, Patch, Piece
 from ...runtime.lane import Lane
 from .download import Download
+
+SpanCopy = dict[int, Array]  # by tensor
 
 
 class Mirror(Protocol):
@@ -65,6 +67,9 @@ class Replica(Download):
         self._lent: list[set[int]] = []  # what is due of each loan
         self._shared: set[int] = set()
         self._mirror: Mirror | None = None
+        # By shard, with the frames that are set aside: the last version to arrive whole, and chunks since.
+        self._reached = dict.fromkeys(layout.spans, version)
+        self._beyond: dict[int, dict[tuple[int, int], int]] = {shard: {} for shard in layout.spans}
         self._stash: list[tuple[int | None, Patch]] | None = None
         self._allocate: Allocate | None = None  # for the stash
 
@@ -103,7 +108,56 @@ class Replica(Download):
         for request, patch in stash:
             self._queue(request, patch)
 
-    def _take(self, patch: Patch) -> None:
+    def forget(self) -> None:
+        super().forget()
+        self._reached = dict.fromkeys(self._reached, NO_VERSION)
+        for chunks in self._beyond.values():
+            chunks.clear()
+
+    def version_in(self, shard: int) -> int:
+        """The last of which `copy_span` has everything."""
+        return NO_VERSION if self.damaged else self._reached[shard]
+
+    def chunk_versions(self, shard: int) -> list[int]:
+        return [
+            self._beyond[shard].get((index, start), self._reached[shard])
+            for index, span in self._layout.spans[shard].items()
+            for start, _ in self._layout.tensors[index].chunks(*span)
+        ]
+
+    def copy_span(self, shard: int, done: Callable[[SpanCopy | None], None]) -> None:
+        """With all frames that have arrived by now. None if the copy proves damaged."""
+        spans = self._layout.spans[shard]
+        stash = [patch for _, patch in self._stash or []]
+
+        @np.errstate(all="ignore")
+        def copy() -> SpanCopy | None:
+            own = {index: self.arrays[index][start:stop].copy() for index, (start, stop) in spans.items()}
+            is_sound = not self.damaged
+            for piece, data in (pair for patch in stash for pair in split(patch.pieces, patch.data)):
+                tensor = self._layout.tensors[piece.tensor]
+                origin, end = spans.get(piece.tensor, (0, 0))
+                if piece.form is Form.ROWS:
+                    indices, values = rows.unpack(tensor, piece, data)
+                    positions = rows.positions(tensor, piece, indices)
+                    if len(positions) and origin <= positions[0] < end:
+                        own[piece.tensor][positions - origin] = values
+                elif origin <= piece.start < end:
+                    held = own[piece.tensor][piece.start - origin : piece.stop - origin]
+                    is_sound &= self._apply_piece(tensor, piece, data, held, None)
+            if not is_sound:
+                self.damaged = True
+            return own if is_sound else None
+
+        self._lane.add(None, copy, sum(stop - start for start, stop in spans.values()), done)
+
+    def _take(self, shard: int, patch: Patch) -> None:
+        if patch.last:
+            self._reached[shard] = patch.version
+            self._beyond[shard].clear()
+        else:
+            chunks = ((piece.tensor, piece.start) for piece in patch.pieces if piece.form is not Form.ROWS)
+            self._beyond[shard] |= dict.fromkeys(chunks, patch.version)
         if self._stash is None:
             self._queue(self.request, patch)
         else:
@@ -135,11 +189,17 @@ class Replica(Download):
             held = self.arrays[piece.tensor]
             if piece.form is not Form.ROWS:
                 held = held[piece.start : piece.stop]
-            body = data[:-DIGEST_BYTES] if piece.form is Form.DELTA else data
-            if not (mirror and mirror.follow(tensor, piece, body, held)):
-                self._apply_alone(tensor, piece, body, held)
-            if piece.form is Form.DELTA and digest(held) != data[-DIGEST_BYTES:].tobytes():
+            if not self._apply_piece(tensor, piece, data, held, mirror):
                 self.damaged = True
+
+    def _apply_piece(
+        self, tensor: Tensor, piece: Piece, data: Array, held: Array, mirror: Mirror | None
+    ) -> bool:
+        """Returns whether the result is the broker's, as far as that can be told."""
+        body = data[:-DIGEST_BYTES] if piece.form is Form.DELTA else data
+        if not (mirror and mirror.follow(tensor, piece, body, held)):
+            self._apply_alone(tensor, piece, body, held)
+        return piece.form is not Form.DELTA or digest(held) == data[-DIGEST_BYTES:].tobytes()
 
     def _apply_alone(self, tensor: Tensor, piece: Piece, data: Array, held: Array) -> None:
         if piece.form is Form.DELTA:
@@ -164,7 +224,7 @@ class FetchedRows(Download):
             for tensor in wanted
         }
 
-    def _take(self, patch: Patch) -> None:
+    def _take(self, shard: int, patch: Patch) -> None:
         for piece, data in split(patch.pieces, patch.data):
             tensor = self._tensors[piece.tensor]
             indices, values = rows.unpack(tensor, piece, data)

@@ -9,13 +9,14 @@ from typing import Any
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
 from ...protocol.fragments import Fragments
-from ...protocol.layout import MAX_MAGNITUDE, Array
+from ...protocol.layout import MAX_MAGNITUDE, Array, Tensor
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of, with_complex
 from .base import Base, SyncPhase
 from .calls import Condition, Steps, Turns
 from .delta import Delta
+from .donor import Donor
 from .inflight import InFlight
 from .links import Links
 from .pieces import tensor_named
@@ -51,6 +52,10 @@ class OpenState:
         self._remainders = PushRemainders()
         self._last_synced: dict[str, Array] | None = None  # the arrays that hold a sync's remainder
         self._pulled: Replica | None = None
+        donor = Donor(
+            links, self._transfers, self.layout, lambda: filter(None, [self.base.replica, self._pulled])
+        )
+        self.inflight.recall = donor.recall
         self._is_worker = role == "worker"  # unlike its role, even once it has finished
 
     @property
@@ -66,11 +71,36 @@ class OpenState:
         if self.inflight.role == "observer":
             raise UsageError(f"State {self.name!r} is only observed here. Use client.open() to change it.")
         yield from self._transfers.until(my_turn)
+        yield from self._settle()
+
+    def _settle(self) -> Steps[None]:
         if earlier := self.inflight.delta:
             yield from self._transfers.until(lambda: earlier.receipt)
             if earlier.receipt and earlier.receipt.error not in ("", m.STALE) and not self.base.is_moving:
                 logger.warning(_REFUSED_MEANWHILE, earlier.receipt.text)
         self._links.check(self.inflight)
+        if self.base.lost:
+            yield from self._send_again()
+
+    def _send_again(self) -> Steps[None]:
+        """What a sync lost with a shard joins no round, and the next version takes it in."""
+        lost, self.base.lost = self.base.lost, {}
+
+        def read(tensor: Tensor, start: int, stop: int) -> Array | None:
+            return lost.get((tensor.index, start))
+
+        handover = Handover(self.layout, [read])
+        if any((pieces := handover.pieces()).values()):
+            delta = Delta(self.inflight.next_push(0.0))
+            delta.push.remainder = "again"
+            yield from self._transfers.send(delta, pieces, handover.fill)
+            yield from self._transfers.committed(delta)
+
+    def _land(self) -> Steps[Error | None]:
+        refusal = yield from self.base.land()
+        if self.base.lost:
+            yield from self._settle()
+        return refusal
 
     def _skip(self) -> None:
         """The round need not wait for a delta that this worker itself refuses."""
@@ -135,7 +165,7 @@ class OpenState:
                 self._skip()
                 raise
             with holding:
-                if self.base.is_moving and (refusal := (yield from self.base.land())):
+                if self.base.is_moving and (refusal := (yield from self._land())):
                     logger.warning(_REFUSED_MEANWHILE, refusal)
                 self._links.check(self.inflight)
                 self._links.calls.enter("encode")
@@ -148,7 +178,7 @@ class OpenState:
                 push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
                 self._last_synced = None
                 yield from self.base.send(push, overlap, codec)
-                if not overlap and (refusal := (yield from self.base.land())):
+                if not overlap and (refusal := (yield from self._land())):
                     raise refusal
             if not (overlap or self.settings.codec.lossless):
                 self._last_synced = dict(arrays)
@@ -158,7 +188,7 @@ class OpenState:
         with self._writers.queued() as my_turn:
             yield from self._transfers.until(my_turn)
             with self.base.holding(arrays, only):
-                if refusal := (yield from self.base.land()):
+                if refusal := (yield from self._land()):
                     raise refusal
 
     def load_base(self, arrays: Mapping[str, Array]) -> Steps[int]:
@@ -167,7 +197,7 @@ class OpenState:
             with self.base.holding(arrays):
                 if self.base.phase is SyncPhase.MISSING:
                     yield from self.base.download()
-                yield from self.base.land()
+                yield from self._land()
                 yield from self.base.load()
             return self.base.version
 
@@ -186,7 +216,7 @@ class OpenState:
             yield from self._take_turn(my_turn)
             with self.base.holding(arrays):
                 yield from self.base.require()
-                yield from self.base.land()
+                yield from self._land()
                 if delta := (yield from self._send_remainders(self.base.owed)):
                     yield from self.base.load()  # before the wait, which may be interrupted
                     yield from self._transfers.committed(delta)
@@ -228,7 +258,7 @@ class OpenState:
             yield from self._take_turn(my_turn)
             with self.base.holding(arrays):
                 yield from self.base.require()
-                yield from self.base.land()
+                yield from self._land()
                 if kept := (yield from self._send_remainders(self.base.owed)):
                     yield from self._transfers.committed(kept)
                 yield from self._leave_rounds(peers)

@@ -1,5 +1,7 @@
 """The arithmetic of `sync`: the caller's arrays minus the base go out, and `patch − sent` comes back in."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ...protocol import rows
@@ -35,7 +37,8 @@ class Synced:
         self.tensors = [layout.tensors[index] for index in local.arrays]
         self._local = local
         self._base = base
-        self.sent: Sent = {}
+        self.sent: Sent = {}  # what has yet to come off the caller's arrays
+        self._kept: Sent = {}  # all of it, until the sync has landed
         forms = {t.index: form for t in self.tensors if (form := self._form(t, settings)) is not None}
         if local.last_plan[:2] != (forms, codec):
             local.last_plan = forms, codec, chunk_pieces(layout, forms, self.codec, codec)
@@ -72,11 +75,22 @@ class Synced:
 
     def encoded(self) -> None:
         self._base = []  # it may be replaced by a copy, and must not be kept twice
+        self._kept = dict(self.sent)
+
+    def decoded(self, chunks: Iterable[tuple[int, int]], factor: float) -> dict[tuple[int, int], Array]:
+        """What was sent of these chunks' parameters, times a factor."""
+        found = {}
+        for index, start in self._kept.keys() & chunks:
+            if (tensor := self._tensors[index]).kind is Kind.PARAMETER:
+                found[index, start] = np.zeros(tensor.chunk_stop(start) - start, tensor.master)
+                self.codec.add(self._kept[index, start][1], found[index, start], factor)
+        return found
 
     def fold_into_remainders(self) -> None:
         """Once committed, a raw delta of 16-bit tensors need not be held beside a patch that is as large."""
         for index, start in list(self.sent):
             if (remainder := self._local.remainder(index)) is not None and index not in self._local.tied:
+                self._kept.pop((index, start), None)
                 sent = self.sent.pop((index, start))[1].view(remainder.dtype)
                 remainder[start : start + len(sent)] -= sent
 

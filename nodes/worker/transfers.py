@@ -44,7 +44,7 @@ class Transfers:
         """It cannot be interrupted: once begun, the delta is in flight and is read whole."""
         links = self._links
         inflight = self.inflight
-        plain = self._codec.lossless
+        plain = self._codec.lossless and not delta.push.remainder
         delta.encode(
             inflight.state,
             pieces,

@@ -53,6 +53,13 @@ def beside(leader: str, address: str) -> str:
     return host + address.removeprefix("tcp://*")
 
 
+def on_one_machine(leader: str, shard: str) -> bool:
+    """Whether a shard's address shows it to be on its leader's machine, or the leader's on this one."""
+    if is_local(leader) or is_local(shard) or is_wildcard(shard):
+        return True
+    return split_address(leader)[0] in ("localhost", split_address(shard)[0])
+
+
 def is_local(address: str) -> bool:
     """Whether only this machine can reach a resolved address."""
     with suppress(ValueError):

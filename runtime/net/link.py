@@ -43,7 +43,7 @@ class Link:
         host: Host,
         owner: LinkOwner,
         address: str,
-        hello: Callable[[], Hello],
+        hello: Callable[[str], Hello],
         traffic: Traffic,
         locate: Locate | None = None,
     ) -> None:
@@ -92,6 +92,16 @@ class Link:
         if self._channel and not self._channel.beat(excused):
             self.reset(Hangup.SILENT)
 
+    def move(self, address: str) -> None:
+        if address != self.address:
+            self.address = address
+            self.reset()
+
+    def relocate(self) -> None:
+        """For a broker that answers, but may no longer be the one to ask."""
+        if self._locate:
+            self.move(self._locate(self.address))
+
     def close(self) -> None:
         self.send(Bye())
         self._hang_up(LinkState.CLOSED)
@@ -124,7 +134,7 @@ class Link:
             return
         if self._locate:
             self.address = self._locate(self.address)
-        hello = self._hello()
+        hello = self._hello(self.address)
         self._wire = self._host.dial(self.address, self._receive, self.reset)
         self._channel = Channel(
             self._wire.send, self._wire.progress, self._traffic, bulk=hello.link == "data"

@@ -21,10 +21,12 @@ def output_of(script, *flags):
     return done.stdout.splitlines()
 
 
-def test_each_role_is_killed_frozen_and_cut_off_and_every_delta_counts_once():
+def test_each_role_is_killed_frozen_cut_off_and_wiped_and_every_delta_counts_once():
     need_root()
     need_program("nft", "nftables")
-    assert output_of("soak.py", "--faults", "9")[-1].startswith("9 faults, 2 of them broker kills;")
+    assert output_of("soak.py", "--faults", "11", "--lost-disks", "2")[-1].startswith(
+        "11 faults, 2 of them broker kills; 2 lost disks;"
+    )
 
 
 def test_the_scale_benchmark_runs():

@@ -494,7 +494,12 @@ def test_a_shard_that_is_down_stalls_the_run_is_named_and_loses_nothing(sharded,
     assert list(a.do(a.state.pull())["w"]) == [11] * 4
 
 
-def test_a_state_wholly_on_the_leader_needs_no_other_shard(sharded):
+def test_a_state_wholly_on_the_leader_needs_only_one_other_shard(tmp_path):
+    with World(tmp_path, shards=3) as world:
+        outlive_a_shard(world.start_brokers())
+
+
+def outlive_a_shard(sharded):
     a = Member(sharded, "a", size=1, timeout=5)
     sharded.brokers[1].kill()
     sharded.clock.run(60)
@@ -607,7 +612,7 @@ def test_a_shard_that_lost_its_directory_is_an_error(sharded):
     sharded.wait(Member(sharded, "a").push())
     sharded.brokers[1].kill()
     shutil.rmtree(sharded.directory / "shard1")
-    assert "a span cannot be rebuilt" in refusal_of_shard(sharded)
+    assert "lost for good, add --replace" in refusal_of_shard(sharded)
 
 
 @pytest.mark.parametrize("leader_restarts", [False, True])
@@ -670,10 +675,9 @@ def test_a_shard_is_admitted_although_the_leader_lost_its_enrolment(tmp_path):
     with World(tmp_path, shards=2) as world:
         world.start_broker(0)
         world.clock.run(1)
-        world.clock.paces["disk"] = 100
+        world.brokers[0]._disk._soon = lambda write: None
         shard = world.start_broker(1)
         assert world.clock.run(1, lambda: shard.core.shard.ledger.index)
         world.brokers[0].kill()
-        world.clock.paces["disk"] = 0.001
         assert len(world.start_broker(0).core.shard.ledger.stores) == 1
         assert world.wait(Member(world, "a").push()) == 1

@@ -1,4 +1,4 @@
-"""python -m tests.simulation [--seeds 10000] [--first 0] [--trace]"""
+"""python -m tests.simulation [--seeds 10000] [--first 0] [--lost-disks] [--trace]"""
 
 import argparse
 import logging
@@ -26,13 +26,15 @@ def main():
     parser = argparse.ArgumentParser(description="Run the broker and worker cores under seeded faults.")
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--lost-disks", action="store_true", help="in every seed, and not in a third")
     parser.add_argument("--trace", action="store_true", help="print every message and fault")
     arguments = parser.parse_args()
     logging.basicConfig(level="WARNING" if arguments.trace else "ERROR", stream=sys.stdout)
     fired, failed, started = Counter(), [], time.process_time()
+    focus = {"lost disks": True} if arguments.lost_disks else None
     for seed in range(arguments.first, arguments.first + arguments.seeds):
         try:
-            fired += (simulate(seed, show) if arguments.trace else simulate(seed))[0]
+            fired += (simulate(seed, show, focus) if arguments.trace else simulate(seed, focus=focus))[0]
         except Exception as error:
             failed.append(seed)
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
@@ -40,6 +42,7 @@ def main():
                 traceback.print_exc(file=sys.stdout)
     print(", ".join(f"{kind} {fired[kind]}" for kind in EXPECTED))
     missed = [kind for kind in EXPECTED if not fired[kind] and arguments.seeds >= _SEEDS_FOR_EVERY_FAULT]
+    missed = [kind for kind in missed if not (focus and kind in ("shards 1", "spill"))]
     if missed:
         print("never happened:", ", ".join(missed))
     print(f"{arguments.seeds} seeds, {len(failed)} failed, {time.process_time() - started:.0f} s of CPU")

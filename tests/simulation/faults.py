@@ -12,6 +12,7 @@ class Faults:
         self.heal_at = random.uniform(2, 6)
         self._rate = random.choice([0.005, 0.015, 0.04])
         self._miscounts = {}
+        self._loss_rate = random.choice([0.003, 0.01, 0.03]) if run.losses else 0
         kinds = [kind for kind in KINDS if run.world.directory or kind not in _NEED_DIRECTORY]
         # With only a few kinds in a run, each gets the chance to strike twice in the same place.
         self._kinds = random.sample(kinds, random.randint(1, len(kinds)))
@@ -24,7 +25,13 @@ class Faults:
 
     def meddle(self, pipe, message, frame):
         """The frames that travel in place of this one."""
-        rate = self._rate / 10 if isinstance(message, (Ping, Report)) else self._rate
+        rarity = 10 if isinstance(message, (Ping, Report)) else 1
+        rate = self._rate / rarity
+        # Also once the other faults have ended, since that is when the workers close.
+        if self._loss_rate and self._run.workers and self._random.random() < self._loss_rate / rarity:
+            self._clock.at(
+                self._clock.now + 2 * self._clock.moment("network"), partial(self._lose_host, pipe)
+            )
         if self.healed or self._random.random() >= rate:
             return [frame]
         kind = self._random.choice(self._kinds)
@@ -39,6 +46,10 @@ class Faults:
             partial(self._strike, kind, pipe),
         )
         return [frame]
+
+    def _lose_host(self, pipe):
+        if self._run.workers and self._run.losses.strike(pipe) is not False:
+            self._note("lost disk", pipe)
 
     def _strike(self, kind, pipe):
         if not self.healed and KINDS[kind](self, pipe) is not False:
@@ -85,7 +96,10 @@ class Faults:
         worker.cancel(self._random.choice(worker.pending))
 
     def _crash_worker(self, pipe):
-        if not (worker := self._a_worker(pipe)):
+        return bool(worker := self._a_worker(pipe)) and self.crash_worker(worker)
+
+    def crash_worker(self, worker):
+        if not worker.alive:
             return False
         worker.kill(power_cut=self._random.random() < 0.3)
         self._clock.at(self._clock.now + self._a_while(), partial(self._run.start_worker, worker.name))
@@ -101,6 +115,7 @@ class Faults:
 
     def _crash_brokers(self, indices):
         victims = [broker for index in indices if (broker := self._world.brokers[index]).alive]
+        victims = [broker for broker in victims if broker not in self._world.lost]
         for broker in victims:
             broker.kill(power_cut=self._random.random() < 0.7)
             self._clock.at(

@@ -45,6 +45,7 @@ class Decoded:
 class History:
     def __init__(self, name, definition):
         self.name, self.specs = name, definition.tensors
+        self.definition = definition
         options = definition.options
         self.mode, self.rule, self._settings = options.mode, options.rule.name, options.rule.settings
         self.codec = make_codec(options.codec.name, options.codec.settings)
@@ -55,11 +56,12 @@ class History:
         self.weights = {}
         self.remainders = []  # (values, whether they are added) that wait for the next version
         self._round_size = 0
+        self._has_had_rows = np.zeros(self.size, bool)
         self._ideal = {}  # version -> what it would be if patches dropped nothing
         self._bits = {}  # version -> what was seen of it first; NaN where nothing was
         self._first_moment, self._second_moment = np.zeros(self.size), np.zeros(self.size)
         self._tiles = [tensor.tile for tensor in definition.layout(1).tensors]
-        self._isos = []  # the place, shape and memory of each tensor, under `iso`
+        self._isos = []  # under `iso`: a tensor's place, shape and memory, and where that memory counts
 
     def flat(self, arrays):
         return np.concatenate([np.ravel(arrays[spec.name]) for spec in self.specs], dtype=float)
@@ -107,13 +109,33 @@ class History:
     # Versions
 
     def replace(self, version, values):
-        self._first_moment[:] = self._second_moment[:] = 0
-        if self.rule == "iso":
-            self._isos = [
-                (self.span(spec.name), spec.shape, IsoReference(spec.shape, **self._settings, tile=tile))
-                for spec, tile in zip(self.specs, self._tiles, strict=True)
-            ]
+        self._isos = []
+        self._forget(np.ones(self.size, bool))
         self._add(version, values, 0.0)
+
+    def _forget(self, where):
+        self._first_moment[where] = self._second_moment[where] = 0
+        if self.rule == "iso":
+            for spec, tile in zip(self.specs, self._tiles, strict=True):
+                at = self.span(spec.name)
+                self._isos.append(
+                    (at, spec.shape, IsoReference(spec.shape, **self._settings, tile=tile), where[at])
+                )
+
+    def lose(self, where):
+        self.remainders = [(values * ~where, added) for values, added in self.remainders]
+
+    def refill(self, version, ancestors, values):
+        """`ancestors` has, for each element, the version that it is said to be of, or -1 if it stays."""
+        where = ancestors >= 0
+        # A patch's rows follow its chunks, so an element that has had rows may be between two versions.
+        for at in np.flatnonzero(where & ~self._has_had_rows):
+            bits = self.bits(ancestors[at])[at]
+            require(values[at] == bits or np.isnan(bits), "a refill is not the version that it names")
+        self._forget(where)
+        waiting = self.remainders
+        self._add(version, np.where(where, values, self._ideal[self.version]), 0.0)
+        self.remainders = waiting
 
     def influence(self, share, count):
         if self.rule in ("median", "trimmed_mean"):
@@ -127,9 +149,10 @@ class History:
         given, late = self._settings, sum(values for values, added in self.remainders if added)
         if self.rule == "iso":
             late = late + np.zeros(self.size)
-            return np.concatenate(
-                [iso.amend(late[at].reshape(shape)).ravel() for at, shape, iso in self._isos]
-            )
+            step = np.zeros(self.size)
+            for at, shape, iso, where in self._isos:
+                step[at][where] = iso.amend(late[at].reshape(shape)).ravel()[where]
+            return step
         if self.rule == "diloco":
             self._first_moment += late
             return given["lr"] * (1 + given["momentum"]) * late
@@ -157,6 +180,7 @@ class History:
         table = np.array([delta.values for delta in deltas])
         dense = np.array([delta.dense for delta in deltas])
         touched = dense.any(axis=0)
+        self._has_had_rows |= ((table != 0) & ~dense).any(axis=0)
         plain = np.array(closing) & (self.rule == "iso")  # they bypass the rule and its memory
         new = old + self._late_step() + (shares * plain) @ table
         new += self._step(table, shares * ~plain, dense[~plain].any(axis=0))
@@ -175,9 +199,9 @@ class History:
             return given["lr"] * (table.sum(axis=0) if self.rule == "sum" else mean)
         if self.rule == "iso":
             step = np.zeros(self.size)
-            for at, shape, iso in self._isos:
+            for at, shape, iso, where in self._isos:
                 if touched[at].any():
-                    step[at] = iso.step(mean[at].reshape(shape)).ravel()
+                    step[at][where] = iso.step(mean[at].reshape(shape)).ravel()[where]
             return step
         if self.rule == "diloco":
             m[touched] = (given["momentum"] * m + mean)[touched]

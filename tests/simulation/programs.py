@@ -3,7 +3,7 @@
 import numpy as np
 
 from syncline.nodes.worker.calls import Cancelled
-from syncline.nodes.worker.core import Model
+from syncline.nodes.worker.core import _LAST_OUTAGE_SECONDS, Model
 from syncline.protocol.errors import RefusedError
 from syncline.protocol.rows import Rows
 
@@ -72,8 +72,12 @@ class User:
     def _leave(self, handle, readers=()):
         while not all(reader.done for reader in readers):
             yield 0.1
+        began = self._worker.now()
         yield self._core.close()
-        self._referee.debt(STATE, handle.inflight.sender).require_paid()
+        if (
+            not self._run.losses or self._worker.now() - began < _LAST_OUTAGE_SECONDS
+        ):  # then it warns, and goes
+            self._referee.require_paid(STATE, handle.inflight.sender)
         self._run.leaving(self._worker)
 
     def pusher(self):
@@ -83,7 +87,9 @@ class User:
             self._read_meanwhile(handle, readers)
             yield from self._push(handle)
             if self._random.random() < 0.25:
-                yield from self._publish(STATE if self._random.random() < 0.2 else f"own/{self._worker.name}")
+                # Nobody keeps a copy of a published state, so it would not outlive a disk.
+                is_shared = self._random.random() < 0.2 or self._run.losses
+                yield from self._publish(STATE if is_shared else f"own/{self._worker.name}")
         yield from self._read(handle)
         yield from self._leave(handle, readers)
 

@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.uplink import Uplink
 from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
 
 from .attendance import Attendance
 from .debts import Debt
 from .history import History, near, require
+from .lineage import Lineage
 from .shares import Shares
 
 _same_weight = partial(math.isclose, abs_tol=1e-9)
@@ -34,7 +36,9 @@ class Intent:
 
 
 class Referee:
-    def __init__(self, world):
+    def __init__(self, world, may_lose_disks=False):
+        self._world = world
+        self._may_lose_disks = may_lose_disks
         self._fired = world.clock.fired
         self.log = []
         self.states = {}  # by name
@@ -49,7 +53,14 @@ class Referee:
         self._shares = defaultdict(partial(Shares, self._fired))  # by name
         self._states_of = {}  # by sender: its state's key
         self.stale = Counter()  # by sender
-        execute = Shard.execute
+        self.damaged = set()  # senders whose copies were spoiled
+        self._members = set()
+        self._lineages = defaultdict(Lineage)  # by name
+        self._hollow = {}  # (state, shard) -> the version that it had
+        self._unshown = {}  # by a leader's shard: entries that it replayed, and that may yet be lost
+        execute, inherit, take = Shard.execute, Shard.inherit, Uplink._inherit
+        world.set(Uplink, "_inherit", lambda uplink, whole: self._take(take, uplink, whole))
+        world.set(Shard, "inherit", lambda shard, ledger: self._inherit(inherit, shard, ledger))
         world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
 
     # What users mean
@@ -66,8 +77,15 @@ class Referee:
     # What travels
 
     def overhear(self, address, message, frame):
+        if isinstance(message, m.Receipt | m.Opened) and (
+            broker := self._world.network.listeners.get(address)
+        ):
+            self._show(broker.core.shard)
         if isinstance(message, m.Upload):
-            parts, place = self._uploads[message.sender, message.seq], (address, message.part)
+            parts, place = (
+                self._uploads[message.sender, message.seq],
+                (self._world.indices.get(address), message.part),
+            )
             self._fired["resent upload"] += place in parts
             require(parts.setdefault(place, frame) == frame, "a retry sent other bytes")
         elif isinstance(message, m.Push):
@@ -92,16 +110,50 @@ class Referee:
 
     def _execute(self, execute, shard, order):
         """Every shard passes every entry through here, live or in replay."""
-        if logged := order.logged:
-            if logged.index == len(self.log) + 1:
-                self.log.append(logged)
-                self._follow(logged.entry)
-                self._attendance.follow(logged)
-            require(self.log[logged.index - 1 :][:1] == [logged], "the log forked: an entry was lost")
+        logged = order.logged
+        is_replay = shard._host is None
+        if (
+            is_replay
+            and self._may_lose_disks
+            and shard.index == 0
+            and logged not in self.log[logged.index - 1 :][:1]
+        ):
+            self._fired["entry that was never shown"] += 1
+            self._unshown.setdefault(shard, []).append(logged)
+            return execute(shard, order)
+        if not is_replay:
+            self._show(shard)
+        if logged:
+            self._log(logged)
         execute(shard, order)
-        if logged and isinstance(commit := logged.entry, m.Commit):
+        if logged and isinstance(commit := logged.entry, m.Commit | m.Refill):
             served = shard.states[commit.state]
-            served.lane.then(partial(self._merged, commit, served.span))
+            if served.can_serve:
+                served.lane.then(partial(self._merged, commit, served.span))
+
+    def _inherit(self, inherit, shard, ledger):
+        """A leader's heir has made its first entry without executing it."""
+        inherit(shard, ledger)
+        if shard.index == 0:
+            first = m.Logged(ledger.index, ledger.epoch, m.Evict(0, shard.store, ledger.term))
+            self._log(first)
+
+    def _take(self, take, uplink, whole):
+        """Nor does a further shard's heir execute what it inherits."""
+        take(uplink, whole)
+        for logged in uplink._tail:
+            self._log(logged)
+
+    def _show(self, shard):
+        for logged in self._unshown.pop(shard, []):
+            self._log(logged)
+
+    def _log(self, logged):
+        if logged.index == len(self.log) + 1:
+            self.log.append(logged)
+            self._follow(logged.entry)
+            self._attendance.follow(logged)
+        require(self.log[logged.index - 1 :][:1] == [logged], "the log forked: an entry was lost")
 
     def _merged(self, commit, span):
         history = self._by_key[commit.state]
@@ -122,6 +174,16 @@ class Referee:
             self.states[entry.name] = self._by_key[entry.state] = History(entry.name, entry.definition)
         elif isinstance(entry, m.Join):
             self._states_of[entry.sender] = entry.state
+            self._members.add(entry.sender)
+        elif isinstance(entry, m.Leave):
+            self._members.discard(entry.sender)
+        elif isinstance(entry, m.Evict):
+            for key, history in self._by_key.items():
+                history.lose(self._span(history, entry.shard))
+                if history.version >= 0:
+                    self._hollow.setdefault((key, entry.shard), history.version)
+        elif isinstance(entry, m.Refill):
+            self._refill(self._by_key[entry.state], entry)
         elif isinstance(entry, m.Drop):
             self._fired[f"delta dropped: {entry.receipt.error}"] += 1
             self.stale[entry.receipt.sender] += entry.receipt.error == m.STALE
@@ -130,17 +192,46 @@ class Referee:
         elif isinstance(entry, m.Commit):
             self._commit(self._by_key[entry.state], entry)
 
+    def _span(self, history, shard):
+        where = np.zeros(history.size, bool)
+        for index, (start, stop) in (
+            history.definition.layout(self._world.shards).spans.get(shard, {}).items()
+        ):
+            where[history.starts[index] + start : history.starts[index] + stop] = True
+        return where
+
+    def _refill(self, history, refill):
+        self._fired.update(["refill"] + ["refill with gaps"] * bool(refill.gaps))
+        require(refill.version == history.version + 1, "a version number was skipped or repeated")
+        ancestors = np.where(
+            self._span(history, refill.shard), self._hollow.pop((refill.state, refill.shard)), -1
+        )
+        tensors = history.definition.layout(1).tensors
+        for gap in refill.gaps:
+            origin = history.starts[gap.tensor]
+            ancestors[origin + gap.start : origin + tensors[gap.tensor].chunk_stop(gap.start)] = gap.since
+        given = history.decode(map(decode, self._uploads[refill.gift, 1].values()))
+        history.refill(refill.version, ancestors, given.values)
+        self._lineages[history.name].refill(refill.version, ancestors, self._members - self.damaged)
+        self._shares[history.name].publish(refill.version)
+
     def _remainder(self, history, counted):
         self._fired["remainder added" if counted.share else "remainder picked"] += 1
         values = history.decode(map(decode, self._uploads[counted.sender, counted.seq].values())).values
-        self.debt(history.name, counted.sender).pay(values)
+        if self._pushes[counted.sender, counted.seq].remainder == "again":
+            self._fired["sync sent again"] += 1
+            self._lineages[history.name].send_again(counted.sender, values)
+        else:
+            self.debt(history.name, counted.sender).pay(values)
         history.remainders.append((values, bool(counted.share)))
         self._acknowledgeable.add((counted.sender, counted.seq, history.version))
 
     def _commit(self, history, commit):
         first = history.version < 0 and commit.replace and commit.version in (0, 1)
         require(first or commit.version == history.version + 1, "a version number was skipped or repeated")
+        lineage = self._lineages[history.name]
         if not commit.deltas:
+            lineage.commit(commit.version, {})
             self._fired["last version"] += 1
             return history.end(commit.version)
         self._fired["remainder in a round"] += bool(history.remainders)
@@ -161,7 +252,14 @@ class Referee:
             self._acknowledgeable.add((counted.sender, counted.seq, commit.version))
             deltas.append(delta)
             intents.append(intent)
+        syncs = {}
+        for counted, push, delta in zip(commit.deltas, pushes, deltas, strict=True):
+            if push.fetch:
+                influence = np.nan_to_num(history.influence(counted.share, len(deltas)), nan=1 / len(deltas))
+                syncs[counted.sender] = delta.values * history.floats * influence
+        lineage.commit(commit.version, syncs, commit.replace)
         if commit.replace:
+            self._hollow = {key: version for key, version in self._hollow.items() if key[0] != commit.state}
             self._shares[history.name].publish(commit.version)
             return history.replace(commit.version, deltas[0].values)
         self._fired["round of several codecs"] += len({delta.codec for delta in deltas}) > 1
@@ -208,6 +306,10 @@ class Referee:
 
     def debt(self, name, sender):
         return self._debts.setdefault(sender, Debt(self.states[name].size))
+
+    def require_paid(self, name, sender):
+        self.debt(name, sender).require_paid()
+        self._lineages[name].require_paid(sender)
 
     # What users get
 

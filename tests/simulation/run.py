@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from syncline.nodes.broker import admission, archive, checkpoints
+from syncline.nodes.broker import admission, archive, checkpoints, legacy
 from syncline.nodes.broker.leader import forecast
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.catalog import Catalog
@@ -27,6 +27,7 @@ from syncline.runtime.rules import RULES, TrimmedMean
 from .attendance import ENDLESS_GRACE
 from .faults import KINDS, Faults
 from .history import require
+from .losses import FATES, Losses
 from .programs import NAMED_CODECS, STATE, User, drawn
 from .referee import Referee
 from .script import host_scripts
@@ -49,6 +50,10 @@ EXPECTED = [
     *("landing of some arrays", "damage found in a fragment", "round of several codecs"),
     *("plan", "worker left behind", "round that did not wait", "late delta", "shares below 1"),
     "closing delta under iso",
+    *("lost disk", "lost shard", "lost leader", *(f"host {fate}" for fate in FATES)),
+    *("second lost host", "two shards lost at once", "host lost during a refill", "no copy left"),
+    *("refill", "refill with gaps", "sync sent again", "entry that was never shown"),
+    "shard sent to a replaced leader",
     *(f"delta in {codec}" for codec in NAMED_CODECS),
     *(f"rule {rule}" for rule in RULES),
     *(f"codec {codec}" for codec in CODECS),
@@ -87,7 +92,7 @@ class Run:
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
         self._shrink(world.clock.random)
-        self.referee, self.faults = Referee(world), Faults(self)
+        self.referee, self.faults = Referee(world, may_lose_disks=bool(self.losses)), Faults(self)
         self.workers = {}  # those that have yet to leave
         self._fingerprint = 0
         world.network.tap = self._tap
@@ -98,8 +103,10 @@ class Run:
 
         world = self.world
         self._clock.paces = {kind: random.choice([0.003, 0.02, 0.05]) for kind in self._clock.paces}
-        world.shards = pick("shards", [1, 1, 2, 2, 3, 4])
-        world.directory = world.directory if random.random() < 0.85 else None
+        # A run that is focused on something else has none.
+        self.losses = Losses(self) if pick("lost disks", [not self.focus, False, False]) else None
+        world.shards = pick("shards", [2, 3, 3, 4] if self.losses else [1, 1, 2, 2, 3, 4])
+        world.directory = world.directory if random.random() < 0.85 or self.losses else None
         world.limits = Limits(staged_memory_bytes=random.choice([0, 500, 1 << 20]))
         trainers = random.randint(2, 3)
         users = pick("users", ["client", "client", "fragments", "fragments", "auto", "auto"])
@@ -163,6 +170,7 @@ class Run:
         shrink(led_state, "STALE_ROUNDS", self.focus.get("stale rounds", random.choice([1, 16])))
         shrink(outbox, "SPARE_BYTES", random.choice([-(1 << 20), 0, 1 << 20]))  # the first parks all it can
         shrink(outbox, "FLIGHT_BYTES", random.choice([1, 1 << 20]))
+        shrink(legacy, "PART_BYTES", 1000)
         shrink(outbox, "_LEAST_FLIGHT_BYTES", 200)
         if random.random() < 0.25:
             shrink(channel, "FIRST_CREDIT", 300)
@@ -180,8 +188,8 @@ class Run:
 
     def start_broker(self, index):
         broker = self.world.start_broker(index)
-        if index == 0:
-            require(broker.core.shard.ledger.index == len(self.referee.log), "a restart lost part of the log")
+        if broker.core.leader:
+            require(broker.core.shard.ledger.index >= len(self.referee.log), "a restart lost part of the log")
 
     def start_worker(self, name):
         rank = list(self._programs).index(name)
@@ -199,24 +207,39 @@ class Run:
         for name in self._programs:
             self.start_worker(name)
         self._clock.run(self.faults.heal_at)
-        finished = self._clock.run(_RECOVERY_SECONDS, lambda: not self.workers)
-        for broker in self.world.brokers.values():
+        finished = self._await_workers()
+        for broker in set(self.world.brokers.values()) - set(self.world.lost):
             require(broker.error is None, f"{broker.name} gave up: {broker.error}")
+        if self._is_stranded():
+            return
         require(finished, f"no progress after healing: {', '.join(self.workers)} still waiting")
-        self._await_tidiness()
-        self._audit()
+        if self._await_tidiness():
+            self._audit()
+
+    def _await_workers(self):
+        for _ in range(_RECOVERY_SECONDS // 10):
+            if self._clock.run(10, lambda: not self.workers) or (self.losses and self.losses.left_no_copy()):
+                break
+        return not self.workers
+
+    def _is_stranded(self):
+        """Then nothing can be promised but that nobody is shown a wrong version."""
+        self._clock.fired["no copy left"] = int(bool(self.losses) and self.losses.left_no_copy())
+        return self._clock.fired["no copy left"]
 
     def _await_tidiness(self):
         for _ in range(_RECOVERY_SECONDS):
+            if self._is_stranded():
+                return False
             if not (litter := self._litter()):
-                return
+                return True
             self._clock.run(1)
         require(False, f"with every worker gone, {litter}")
 
     def _litter(self):
         for broker in self.world.brokers.values():
             shard, leader = broker.core.shard, broker.core.leader
-            if not broker.alive or shard.ledger.index < len(self.referee.log):
+            if broker in self.world.lost or not broker.alive or shard.ledger.index < len(self.referee.log):
                 return f"{broker.name} is behind: {broker.error}"
             if shard._stagings or shard._staged_bytes or shard._resident_bytes or shard.unwritten_bytes:
                 return f"{broker.name} still keeps deltas"
@@ -241,7 +264,8 @@ class Run:
         if self.world.directory:
             for broker in self.world.brokers.values():
                 broker.kill(power_cut=True)
-            found.append(archive.read_states(sorted(self.world.directory.iterdir())))
+            folders = [self.world.directory / place.folder for place in self.world.places.values()]
+            found.append(archive.read_states(folders))
         for snapshots in found:
             require(snapshots.keys() == born, "a state went missing")
             for name, snapshot in snapshots.items():

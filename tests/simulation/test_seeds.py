@@ -5,17 +5,23 @@ import re
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
 from simulation.attendance import ENDLESS_GRACE
 from simulation.disk import Disk
 from simulation.run import EXPECTED, simulate
+from syncline.nodes.broker import uplink
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.log import Log
+from syncline.nodes.broker.leader.refilling import _Search
 from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.shard.state import ServedState
+from syncline.nodes.broker.succession import Succession
 from syncline.nodes.training.tally import Tally
+from syncline.nodes.worker import base
 from syncline.nodes.worker.download import Download
 from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
@@ -53,7 +59,7 @@ def receipts_are_forgotten(plant):
 
 
 def commits_are_shown_before_they_are_synced(plant):
-    plant(Log, "then", lambda log, callback, sync=False: callback())
+    plant(Log, "once_synced", lambda log, callback, sync=False: callback())
 
 
 def shards_vouch_for_deltas_before_they_are_synced(plant):
@@ -174,6 +180,60 @@ def damage_is_not_mended(plant):
     plant(Replica, "forget", lambda replica: None)
 
 
+def a_cut_off_leader_shows_what_only_it_has(plant):
+    plant(Log, "_may_show", lambda log, index: True)
+
+
+def a_shard_on_the_leaders_machine_is_a_witness(plant):
+    plant(uplink, "on_one_machine", lambda leader, shard: False)
+
+
+def a_replaced_leader_that_returns_is_followed(plant):
+    def link_up(original, link, wire):
+        link._shard.ledger.sealed = 0
+        original(link, wire)
+
+    wrapped(plant, uplink.Uplink, "link_up", link_up)
+    wrapped(plant, uplink.Uplink, "_hello", lambda original, *rest: structs.replace(original(*rest), term=0))
+
+
+def a_leaders_heir_takes_the_shortest_log(plant):
+    def take(original, succession, longest):
+        legacies = [survivor.legacy for survivor in succession._survivors.values()]
+        original(succession, min(legacies, key=lambda legacy: legacy.ledger.index))
+
+    wrapped(plant, Succession, "_take", take)
+
+
+def an_heir_serves_its_blank_span(plant):
+    plant(ServedState, "can_serve", property(lambda state: state.takes_part))
+
+
+def any_copy_will_do(plant):
+    wrapped(plant, _Search, "version_of", lambda original, *rest: 10**9 if original(*rest) >= 0 else -1)
+
+
+def a_donor_leaves_out_the_patch_that_it_has_set_aside(plant):
+    def copy_span(original, replica, *rest):
+        stash, replica._stash = replica._stash, None
+        original(replica, *rest)
+        replica._stash = stash
+
+    wrapped(plant, Replica, "copy_span", copy_span)
+
+
+def a_lost_sync_is_not_sent_again(plant):
+    plant(base, "chunks_without", lambda version, gaps: set())
+
+
+def a_sync_is_sent_again_although_the_copy_held_it(plant):
+    wrapped(
+        plant, Synced, "decoded", lambda original, synced, _, by: original(synced, synced._kept.keys(), by)
+    )
+
+
+_LOST_DISKS = {"lost disks": True}
+_CUT_OFF_LEADER = _LOST_DISKS | {"victim": "leader", "fate": "is cut off from the shards"}
 _FRAGMENTS = {"users": "fragments", "mixed": False, "mode": "rounds", "grace": ENDLESS_GRACE}
 _LOSSY_FRAGMENTS = _FRAGMENTS | {"codec": "q4", "rule": "mean"}
 
@@ -211,6 +271,24 @@ BUGS = {
     samples_count_in_every_fragment: ("did not count once", _FRAGMENTS),
     late_deltas_count_in_full: ("less what is late", _FRAGMENTS | {"users": "auto"}),
     a_fragment_forgets_the_others_remainders: ("what is still unsent", _LOSSY_FRAGMENTS),
+    a_cut_off_leader_shows_what_only_it_has: ("the log forked", _CUT_OFF_LEADER),
+    a_shard_on_the_leaders_machine_is_a_witness: ("the log forked", _LOST_DISKS | {"shards": 3}),
+    a_replaced_leader_that_returns_is_followed: (
+        "the log forked|conflicts with",
+        _LOST_DISKS | {"victim": "leader", "fate": "comes back with its disk", "wavers": True, "shards": 3},
+    ),
+    a_leaders_heir_takes_the_shortest_log: (
+        "the log forked",
+        _LOST_DISKS | {"victim": "leader", "shards": 4},
+    ),
+    an_heir_serves_its_blank_span: ("two contents|not what its deltas add up", _LOST_DISKS),
+    any_copy_will_do: ("a sync that a survivor had landed", _LOST_DISKS),
+    a_donor_leaves_out_the_patch_that_it_has_set_aside: (
+        "not the version that it names",
+        _LOST_DISKS | _FRAGMENTS,
+    ),
+    a_lost_sync_is_not_sent_again: ("survivor's sync was lost", _LOST_DISKS),
+    a_sync_is_sent_again_although_the_copy_held_it: ("not what a refill lost", _LOST_DISKS),
     damage_is_not_mended: ("what is still unsent", _LOSSY_FRAGMENTS),
 }
 

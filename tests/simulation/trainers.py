@@ -75,7 +75,7 @@ class Trainer:
             joined._leave()
         require(not model.has_unsent_steps, "a run closed with steps that it never sent")
         self._referee.synced(STATE, arrays, joined.version, 0, exact=True)
-        self._referee.debt(STATE, self._state.inflight.sender).require_paid()
+        self._referee.require_paid(STATE, self._state.inflight.sender)
         run.leaving(self._worker)
 
     def _train(self, joined, model):
@@ -152,6 +152,7 @@ class Trainer:
             replica.arrays[piece.tensor] = replica.arrays[piece.tensor] + error
             arrays[self._state.layout.tensors[piece.tensor].name].reshape(-1)[:] += error
             self._is_half_landed = True
+            self._referee.damaged.add(self._state.inflight.sender)
 
     def _finish(self, finish, arrays, peers):
         self._model = None

@@ -3,11 +3,13 @@
 from collections import deque
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 from syncline.nodes.broker.core import BrokerConfig, BrokerCore
 from syncline.nodes.broker.recovery import recover
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.uplink import Heir
 from syncline.nodes.worker.calls import Call
 from syncline.nodes.worker.core import Model, WorkerCore
 from syncline.nodes.worker.links import Links
@@ -22,6 +24,22 @@ from .network import Network
 LEADER = "tcp://shard0:7700"
 
 
+class Place(NamedTuple):
+    """Where one store is served."""
+
+    host: str
+    port: int = 7700
+    heir: Heir | None = None
+
+    @property
+    def address(self):
+        return f"tcp://{self.host}:{self.port}"
+
+    @property
+    def folder(self):
+        return f"{self.host}-{self.port}" if self.heir else self.host
+
+
 class World(ExitStack):
     """Use it in `with`. Without a `directory`, its brokers keep nothing."""
 
@@ -32,6 +50,9 @@ class World(ExitStack):
         self.clock = Clock(seed)
         self.network = Network(self.clock)
         self.brokers = {}
+        self.places = {}  # by index, as `brokers`
+        self.lost = []  # brokers that are out, though some still run
+        self.indices = {}  # by address
         self.rooms = {}  # shard -> its memory, if that is limited
         self.callback(self.kill_brokers)
         # The simulated disk decides what is durable, so the real one need not wait.
@@ -43,8 +64,13 @@ class World(ExitStack):
         self.enter_context(patch.object(owner, name, value))
 
     def start_broker(self, index=0):
-        self.brokers[index] = Broker(self, index)
+        place = self.places.setdefault(index, Place(f"shard{index}"))
+        self.brokers[index] = Broker(self, index, place, self.leader)
         return self.brokers[index]
+
+    @property
+    def leader(self):
+        return self.places[0].address if 0 in self.places else LEADER
 
     def start_brokers(self):
         for index in range(self.shards):
@@ -52,7 +78,7 @@ class World(ExitStack):
         return self
 
     def kill_brokers(self):
-        for broker in self.brokers.values():
+        for broker in [*self.brokers.values(), *self.lost]:
             if broker.alive:
                 broker.kill()
 
@@ -65,13 +91,15 @@ class World(ExitStack):
 
 
 class Broker(Process):
-    def __init__(self, world, index):
-        super().__init__(f"shard{index}", world.clock, world.network, "wait")
+    def __init__(self, world, index, place, leader):
+        super().__init__(place.host, world.clock, world.network, "wait")
+        self.place, self.leader = place, leader
+        world.indices[place.address] = index
         self.index, self.error, self._disk = index, None, None
         self._rooms = world.rooms
         self._spill = journal.Spill()
         if world.directory:
-            opened = store.Store(world.directory / self.name)
+            opened = store.Store(world.directory / place.folder)
             try:
                 shard, tail = recover(opened, self)
             except BaseException:
@@ -81,9 +109,10 @@ class Broker(Process):
         else:
             shard, tail = Shard(f"{self.random_id():032x}", self), deque()
         config = BrokerConfig(
-            address=f"tcp://{self.name}:7700",
+            address=place.address,
             announce="tcp://*:7701",
-            leader=LEADER if index else None,
+            leader=leader if index else None,
+            heir=place.heir,
             shards=1 if index else world.shards,
             liveness=world.liveness,
             limits=world.limits,
@@ -139,8 +168,13 @@ class Worker(Process):
         super().__init__(name, world.clock, world.network, "compute")
         self._world = world
         hello = Hello(PROTOCOL, name=name, rank=rank, host=name, pid=self.random_id(), run=run)
-        self.core = WorkerCore(Links(self, LEADER, hello, timeout))
+        self.news = None  # of the leader's address, as a file may bring it
+        self.core = WorkerCore(Links(self, world.leader, hello, timeout, self._locate))
         self.pending = []
+
+    def _locate(self, address):
+        news, self.news = self.news, None
+        return news or address
 
     def start(self, steps, then=None):
         pending = Pending()

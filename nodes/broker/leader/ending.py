@@ -41,12 +41,14 @@ class ExactEnding:
     def is_exact(self) -> bool:
         record = self._record
         on_shards = record.holds_back and any(self._holds_back(shard) is not False for shard in self._shards)
-        return not (record.remainders or on_shards)
+        return not (record.remainders or on_shards or record.hollow)
 
     def make_exact(self) -> bool:
         """Returns whether the newest version is exact now. If not, call again when a shard has answered."""
         if self.is_exact:
             return True
+        if self._record.hollow:
+            return False
         if self._record.remainders or any(map(self._holds_back, self._shards)):
             self._commit_last()
             return True

@@ -119,7 +119,8 @@ class Planner:
 
     def sets_the_pace(self, push: Push) -> bool:
         """Whether rounds may leave slow workers behind."""
-        return push.pace is not None and not self._waits_for_all
+        given = push.pace.given if push.pace else None  # a sender that reconnects was forgotten
+        return given is not None and not (self._waits_for_all or given.every_steps or given.every_seconds)
 
     @property
     def _waits_for_all(self) -> bool:

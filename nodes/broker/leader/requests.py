@@ -22,7 +22,7 @@ from .announcer import Announcer
 from .catalog import Catalog
 from .claims import Claims
 from .deadlocks import Deadlocks
-from .log import Follower, Log
+from .log import Follower, Log, replaced_error
 from .roster import Sender
 from .shutdown import Shutdown, ShutdownStage
 from .state import LedState
@@ -32,6 +32,8 @@ logger = logging.getLogger("syncline")
 OPERATORS = 32  # so many clients for `status` and `stop` are admitted, however low the limit on workers
 _REMEMBERED_TOTALS = 4096
 _TILED_REVISION = 2
+
+_FromSender = m.Push | m.Fetch | m.Skip | m.Blocked | m.CopyHeld | m.Finish | m.Close
 
 
 @dataclass
@@ -58,7 +60,13 @@ class Leader:
         status: Callable[[], Status],
         room: Callable[[], m.MemoryForStates | None],
         stopped: Callable[[], None],
+        turn_away: Callable[[Peer, Error], None],
+        return_seconds: float,
     ) -> None:
+        """The workers of the last leader get `return_seconds` to come back."""
+        self._turn_away = turn_away
+        self._returns_end = host.now() + (return_seconds if log.ledger.states else 0.0)
+        self._had_workers = any(record.members for record in log.ledger.states.values())
         self._host = host
         self.log = log
         self._greeting = greeting
@@ -78,25 +86,36 @@ class Leader:
     def states(self) -> dict[str, LedState]:
         return self._catalog.by_name
 
+    @property
+    def awaits_returns(self) -> bool:
+        """Whether it is too early to tell which workers are left."""
+        return self._had_workers and self._host.now() < self._returns_end
+
     def _lead(self, key: int) -> LedState:
-        state = LedState(key, self.log, self._host, self._greeting.liveness, self._announcer.changed)
+        liveness = self._greeting.liveness
+        state = LedState(key, self.log, self._host, liveness, self._returns_end, self._announcer.changed)
         state.roster.stopping = self.shutdown.begun
         return state
 
     def _reply(self, peer: Peer, message: m.Message) -> None:
         self.log.then(partial(peer.channel.send, message))
 
+    def _reply_soon(self, peer: Peer, message: m.Message) -> None:
+        """For what shows no entry, and matters most while shards are down. It may overtake other replies."""
+        self.log.once_synced(partial(peer.channel.send, message))
+
     # Connections
 
     def _welcome(self, *peers: Peer) -> None:
         welcome = structs.replace(
             self._greeting,
-            cluster=self.log.ledger.cluster,
             shards=["", *(follower.address for follower in self.log.followers.values())],
             stopping=self.shutdown.begun,
         )
         for peer in peers:
-            self._reply(peer, structs.replace(welcome, claim=self._claims.by_client.get(peer.hello.client)))
+            self._reply_soon(
+                peer, structs.replace(welcome, claim=self._claims.by_client.get(peer.hello.client))
+            )
 
     def add_client(self, peer: Peer) -> None:
         kind = _kind_of(peer.hello)
@@ -121,27 +140,34 @@ class Leader:
             self._detach(client, sender, clean=False, returning=returning)
 
     def add_shard(self, peer: Peer) -> None:
-        index, missing = self.log.admit(peer.hello)
-        follower = self.log.followers[index]
+        hello = peer.hello
+        if hello.seat is not None and not hello.index and hello.store not in self.log.ledger.stores:
+            self._replace(hello, hello.seat)
+        follower = self.log.followers[self.log.admit(peer, self._greeting)]
         moved = follower.address != peer.hello.address
-        follower.peer = peer
         follower.address = peer.hello.address
         follower.room = peer.hello.room
-        peer.channel.send(self._greeting)
-        for logged in missing:
-            peer.channel.send(m.Order(logged))
         if moved:
             self._welcome(*(client.peer for client in self.clients.values()))
         for name in list(self._parked):
             self._unpark(name)
+
+    def _replace(self, heir: m.Hello, shard: int) -> None:
+        if evicted := self.log.replace(heir):
+            self._turn_away(evicted, replaced_error(shard))
+        logger.warning("Shard %d is replaced by a blank one at %s.", shard, heir.address)
+        for state in self.states.values():
+            state.lose_shard(shard)
 
     def _follower(self, peer: Peer) -> tuple[int, Follower]:
         index = self.log.ledger.stores.index(peer.hello.store)
         return index, self.log.followers[index]
 
     def remove_shard(self, peer: Peer) -> None:
+        if peer.hello.store not in self.log.ledger.stores:
+            return  # it has just been replaced
         index, follower = self._follower(peer)
-        follower.peer = None
+        follower.peer = follower.fed = None
         if self.shutdown.stage is not ShutdownStage.OVER:
             logger.warning("Lost shard %d at %s. Its states wait until it is back.", index, follower.address)
 
@@ -149,7 +175,10 @@ class Leader:
         index, follower = self._follower(peer)
         if isinstance(message, m.Staged | m.Inspected):
             self.hear(index, message)
+        elif isinstance(message, m.Witnessed):
+            self.log.witnessed(peer, message.index)
         elif isinstance(message, m.Report):
+            self.log.witnessed(peer, message.index)
             follower.report = message
             follower.room = message.room
             self.log.trim()
@@ -164,7 +193,7 @@ class Leader:
         client = self.clients[peer.hello.client]
         if peer.hello.operator and not isinstance(message, m.AskStatus | m.Stop):
             raise ProtocolError(f"A link for status and stop carries no {type(message).__name__}.")
-        if isinstance(message, m.Push | m.Fetch | m.Skip | m.Blocked | m.Finish | m.Close):
+        if isinstance(message, _FromSender):
             if sender := client.senders.get(message.sender):
                 self._from_sender(client, sender, message)
             elif isinstance(message, m.Close | m.Finish):
@@ -182,10 +211,12 @@ class Leader:
         elif isinstance(message, m.Look):
             self._reply(peer, self._catalog.look(message))
         elif isinstance(message, m.AskStatus):
-            self._reply(peer, m.StatusReply(message.request, self._status()))
+            self._reply_soon(peer, m.StatusReply(message.request, self._status()))
         elif isinstance(message, m.Stop):
             self._begin_stop()
-            self.shutdown.when_over(lambda: self._reply(peer, _stop_reply(message, self.shutdown.absent)))
+            self.shutdown.when_over(
+                lambda: self._reply_soon(peer, _stop_reply(message, self.shutdown.absent))
+            )
             self._host.call_at(self._host.now(), self._stop_if_due)
         else:
             raise ProtocolError(f"A control link carries no {type(message).__name__}.")
@@ -194,7 +225,7 @@ class Leader:
         self,
         client: Caller,
         sender: Sender,
-        message: m.Push | m.Fetch | m.Skip | m.Blocked | m.Finish | m.Close,
+        message: _FromSender,
     ) -> None:
         state = sender.state
         if isinstance(message, m.Push):
@@ -207,6 +238,9 @@ class Leader:
             state.skip(sender.id)
         elif isinstance(message, m.Blocked):
             self._deadlocks.note(state, message)
+        elif isinstance(message, m.CopyHeld):
+            state.refilling.hear(message)
+            state.advance()
         elif isinstance(message, m.Finish):
             state.finish(sender, message)
         else:
@@ -275,11 +309,13 @@ class Leader:
             problem = "The broker no longer has this state"
         elif state.record.version < resume.version:
             problem = f"The broker is at version {state.record.version}, but {resume.version} has been seen"
+        elif not state.record.has_shown(resume.version, resume.term):
+            problem = f"Version {resume.version} was lost with the broker's leader, and is made anew"
         elif resume.role != "observer" and resume.sender not in state.record.receipts:
             problem = "This worker was away so long that the broker forgot it"
         else:
             return self._attach(client, state, resume.sender, resume.role)
-        self._reply(client.peer, m.Lost(resume.sender, problem))
+        self._reply_soon(client.peer, m.Lost(resume.sender, problem))
 
     # Time
 
@@ -307,8 +343,8 @@ class Leader:
             self.shutdown.advance({sender.role for sender in senders}, self._make_exact)
 
     def _make_exact(self) -> bool:
-        unfinished = [state for state in self.states.values() if not state.ending.make_exact()]
-        return not unfinished
+        whole = [state for state in self.states.values() if not state.record.hollow]
+        return all([state.ending.make_exact() for state in whole])
 
 
 def _stop_reply(stop: m.Stop, absent: list[str]) -> m.Done:

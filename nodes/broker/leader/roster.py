@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .state import LedState
 
 START_SECONDS = 600.0  # how long workers that have not started are waited for
+_HEIRS_REVISION = 3
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Sender:
     sketch: list[float] = field(default_factory=list)
     was_told_of_same_deltas: bool = False
 
+    @property
+    def knows_heirs(self) -> bool:
+        return self.peer.hello.revision >= _HEIRS_REVISION
+
 
 class Finishing(NamedTuple):
     request: Finish
@@ -56,6 +61,7 @@ class Roster:
         log: Log,
         host: Host,
         liveness: float,
+        returns_end: float,
         settings: Settings,
         schedule: Schedule,
         changed: Callable[[], None],
@@ -75,7 +81,8 @@ class Roster:
         self._record = log.ledger.states[key]
         self._vacant: dict[tuple[str, int], float] = {}  # by run and rank: when it is no longer expected
         # After a restart the old members are waited for, so that the open round has the same deltas.
-        self._absent = dict.fromkeys(self._record.members, host.now() + liveness)
+        self._returns_end = returns_end
+        self._absent = dict.fromkeys(self._record.members, returns_end)
         for sender, name in self._record.members.items():
             schedule.join(sender, name)
 
@@ -147,6 +154,11 @@ class Roster:
         """How many workers have yet to start."""
         wanted = max(peers, self._settings.workers if self._record.version < 1 else 0)
         return 0 if self.stopping else max(0, wanted - len(self._record.seats))
+
+    @property
+    def expects_a_return(self) -> bool:
+        """Of a worker that still runs. One that has finished is no member, so only time tells."""
+        return bool(self._absent) or self._host.now() < self._returns_end
 
     def expects_a_restart(self, now: float) -> bool:
         return any(now < until for until in self._vacant.values())

@@ -50,7 +50,7 @@ class Shutdown:
     def advance(self, roles: Collection[Role], make_exact: Callable[[], bool]) -> None:
         """`roles` are those in which states are still open. `make_exact` says if all have ended."""
         if self.stage is ShutdownStage.OVER:
-            return
+            return self._go_without_a_witness()
         now = self._host.now()
         self.absent = self._log.absent_shards()
         if self.absent and now >= self._shard_deadline:
@@ -64,4 +64,16 @@ class Shutdown:
             for callback in self._askers:
                 callback()
             self._log.order(Order(stop=True))
-            self._log.then(lambda: self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped))
+            self._log.then(self._go)
+            self._log.once_synced(self._go_without_a_witness)
+
+    def _go(self) -> None:
+        self._host.call_at(self._host.now() + _LAST_WORDS_SECONDS, self._stopped)
+
+    def _go_without_a_witness(self) -> None:
+        """The shards on this machine get what they lack at the next start."""
+        if self._log.is_stalled:
+            for follower in self._log.followers.values():
+                if follower.peer:
+                    follower.peer.channel.send(Order(stop=True))
+            self._go()

@@ -18,11 +18,13 @@ from ....protocol.messages import (
     Drop,
     Finish,
     Inspected,
+    Lost,
     Notice,
     Occasion,
     Order,
     Push,
     Receipt,
+    Refilled,
     Remainder,
     Serve,
     Staged,
@@ -33,6 +35,7 @@ from ....runtime.options import resolve
 from .ending import ExactEnding
 from .log import Log
 from .planner import Planner
+from .refilling import Refilling
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Held, Shares, listed, schedule_for
 from .same_deltas import compare_sketches
@@ -63,7 +66,13 @@ class LedState:
     """
 
     def __init__(
-        self, key: int, log: Log, host: Host, liveness: float, changed: Callable[[int], None]
+        self,
+        key: int,
+        log: Log,
+        host: Host,
+        liveness: float,
+        returns_end: float,
+        changed: Callable[[int], None],
     ) -> None:
         self.key = key
         self.record = log.ledger.states[key]
@@ -71,8 +80,12 @@ class LedState:
         self.layout = self.record.definition.layout(log.ledger.shards)
         self.schedule = schedule_for(self.settings)
         self._changed = partial(changed, key)
-        self.roster = Roster(key, log, host, liveness, self.settings, self.schedule, self._changed)
+        self.roster = Roster(
+            key, log, host, liveness, returns_end, self.settings, self.schedule, self._changed
+        )
         self.ending = ExactEnding(key, log, host, self.layout.spans, self._commit_last)
+        self.refilling = Refilling(key, log, host, self.layout, self.roster, self._refilled)
+        self.was_pushed = False  # since this leader began, by something other than a sync
         self._fragments = Fragments(self.layout)
         self.planner = Planner(self._fragments, self.settings, self.record.definition.tiled, self._merging)
         self.losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES)
@@ -99,6 +112,7 @@ class LedState:
 
     def detach(self, sender: Sender, *, clean: bool, returning: bool = False) -> None:
         self.roster.detach(sender, clean=clean, returning=returning)
+        self.refilling.forget(sender.id)
         self.planner.forget(sender.id)
         self.advance()
 
@@ -110,6 +124,26 @@ class LedState:
     @property
     def ended(self) -> bool:
         return self.roster.is_deserted and self.ending.is_exact
+
+    # A lost shard
+
+    def lose_shard(self, shard: int) -> None:
+        """What was staged there is gone. Its senders upload it to the heir."""
+        for sender, offer in self._offers.items():
+            if offer.staged.pop(shard, None) and sender in self.schedule.held:
+                self.schedule.withdraw(sender)
+        self.refilling.start_again()
+        self._host.call_at(self._host.now(), self.advance)
+
+    def _refilled(self) -> None:
+        if not self.record.hollow:
+            self.schedule.restart_grace(self._host.now())
+            too_old = "A lost shard was replaced, which this release of syncline cannot follow"
+            for key, sender in self.roster.senders.items():
+                self.roster.tell(key, Refilled(key) if sender.knows_heirs else Lost(key, too_old))
+        self.roster.active = self._host.now()
+        self._changed()
+        self._host.call_at(self._host.now(), self.advance)
 
     # Deltas
 
@@ -168,6 +202,8 @@ class LedState:
     def _staged(self, shard: int, staged: Staged) -> None:
         if self.record.settled(staged.sender, staged.seq):
             return
+        if self.refilling.takes(shard, staged):
+            return self.advance()
         if (offer := self._offer(staged.sender, staged.seq)) is None or staged.sender in self.schedule.held:
             return
         if staged.error:
@@ -195,7 +231,10 @@ class LedState:
         elif push.replace:
             publisher = sender in self.roster.senders and self.roster.senders[sender].role == "publisher"
             first = 0 if self.record.version == NO_VERSION and not publisher else 1
+            was_hollow = bool(self.record.hollow)
             self._commit([{sender: 1.0}], max(first, self.record.version + 1))
+            if was_hollow:
+                self._refilled()
         else:
             self._warn_if_passed_over(sender)
             offer.whole_since = now = self._host.now()
@@ -218,7 +257,7 @@ class LedState:
 
     def _keep_remainder(self, push: Push) -> None:
         del self._offers[push.sender]
-        delta = Counted(push.sender, push.seq, float(push.remainder == "added"), push.owners)
+        delta = Counted(push.sender, push.seq, float(push.remainder != "picked"), push.owners)
         self._log.append(Remainder(self.key, delta))
         self.roster.tell(push.sender, self.record.receipts[push.sender])
         self.advance()
@@ -249,6 +288,7 @@ class LedState:
             weight = self.record.weight + math.fsum(map(_samples, pushes))
             serves += [serve for push in pushes for serve in self._serves(push)]
             replace = any(push.replace for push in pushes)
+            self.was_pushed |= version > 0 and not all(push.fetch for push in pushes)
             holds_back = bool(pushes) and not (replace or self.settings.codec.lossless)
             closing = [push.sender for push in pushes if push.pace and push.pace.occasion is Occasion.CLOSING]
             commit = Commit(self.key, version, weight, replace, deltas, holds_back, closing)
@@ -291,7 +331,8 @@ class LedState:
     def advance(self) -> None:
         """Commit what is due, set the next alarm, and release those who have finished."""
         now = self._host.now()
-        if not self.roster.shortfall():
+        self.refilling.advance(ask=False)
+        if not self.roster.shortfall() and not self.record.hollow:
             if self._gated:
                 self._gated = False
                 self.schedule.restart_grace(now)
@@ -330,6 +371,7 @@ class LedState:
                 )
                 self.schedule.withdraw(sender)
                 self._refuse(sender, UnreachableError.__name__, text)
+        self.refilling.advance(ask=True)
         self.advance()
         if now - self._explained >= _EXPLAIN_SECONDS:
             self._explain(now)
@@ -356,6 +398,9 @@ class LedState:
             return f"waiting for {shortfall} more of its first {self.settings.workers} workers to join"
         if absent := self._log.absent_shards():
             return f"waiting for {listed(absent)} to come back"
+        if hollow := self.record.hollow:
+            who = "a worker's copy" if self.refilling.has_donor else "a worker that has a copy"
+            return f"waiting for {who} of the part that was lost with shard {min(hollow)}"
         return self.schedule.blocker(self._host.now())
 
 

@@ -63,7 +63,7 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         codec=(chosen and chosen.way.codec) or describe(state.settings.codec),
         bytes=state.layout.nbytes,
         waiting_for=state.schedule.awaited_names(),
-        blocker=state.blocker() if state.record.members else None,
+        blocker=state.blocker() if state.record.members or state.record.hollow else None,
         workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
         auto=_plan(state, senders),
     )

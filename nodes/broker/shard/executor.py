@@ -1,5 +1,6 @@
 """The broker's data side: stages deltas, executes the leader's log, and serves patches."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from ....protocol.messages import (
     Inspected,
     Logged,
     Order,
+    Refill,
     Staged,
     Upload,
 )
@@ -53,6 +55,7 @@ class Shard:
         self.restored_index = self.ledger.index
         self.replayed_bytes = 0
         self.unwritten_bytes = 0
+        self.unexecuted: deque[int] = deque()  # the segments of the leader's entries that await a witness
         self._stagings: dict[_Key, Staging] = {}
         self._staged_bytes = 0
         self._resident_bytes = 0
@@ -79,6 +82,12 @@ class Shard:
             state.lane.host = host
         self.forget_uploads_of(None)
 
+    def inherit(self, ledger: Ledger) -> None:
+        """For a blank store, which that ledger names. Its spans are hollow."""
+        self.ledger = ledger
+        for state in ledger.states:
+            self._add_state(state)
+
     @property
     def index(self) -> int | None:
         return self.ledger.stores.index(self.store) if self.store in self.ledger.stores else None
@@ -94,7 +103,7 @@ class Shard:
         return peak_bytes([state.footprint for state in self.states.values()], self._limits, bool(self._disk))
 
     def oldest_segment(self, newest: int) -> int:
-        return min([newest, *(staging.segment for staging in self._stagings.values())])
+        return min([newest, *self.unexecuted, *(staging.segment for staging in self._stagings.values())])
 
     # Staging
 
@@ -210,7 +219,7 @@ class Shard:
         if order.logged:
             self._apply(order.logged, readers)
         for state, own in readers.items():
-            if state in self.states and self.states[state].takes_part:
+            if state in self.states and self.states[state].can_serve:
                 for outbox, fetch in own:
                     self.states[state].serve(outbox, fetch)
         if order.inspect in self.states:
@@ -221,7 +230,9 @@ class Shard:
         if isinstance(entry, Commit):
             return self._merge(logged, entry, readers.pop(entry.state, []))
         self.ledger.apply(logged)
-        if isinstance(entry, Drop):
+        if isinstance(entry, Refill):
+            self._refill(entry)
+        elif isinstance(entry, Drop):
             if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
                 self._release(staging)
         elif isinstance(entry, Discard):
@@ -229,6 +240,25 @@ class Shard:
         elif isinstance(entry, Create):
             self._forget_unborn()
             self._add_state(entry.state)
+
+    def _refill(self, refill: Refill) -> None:
+        state = self.states[refill.state]
+        values = Commit(refill.state, refill.version, 0.0, replace=True, deltas=[])
+        if refill.shard != self.index:
+            if state.can_serve:
+                state.merge(values, [], [])  # an empty patch, so that its readers need nothing whole
+            return
+        staging = self._stagings.pop((refill.state, refill.gift, 1), None)
+        if not (staging and staging.complete):
+            raise self._lacks_a_delta(refill.version)
+        self.merged_elements += state.merge(values, list(staging.sources(1.0, False)), [])
+        state.lane.then(partial(self._merged, [staging]))
+
+    def _lacks_a_delta(self, version: int) -> StorageError:
+        return StorageError(
+            f"Shard {self.index} lacks a delta of version {version}, so its history is "
+            "incomplete. Start it on the directory that it last used."
+        )
 
     def _forget_unborn(self) -> None:
         """Let go of the states that have left the ledger."""
@@ -256,10 +286,7 @@ class Shard:
                 used.append(staging)
             if index in delta.owners:
                 if not (staging and staging.complete):
-                    raise StorageError(
-                        f"Shard {index} lacks a delta of version {commit.version}, so its history is "
-                        "incomplete. Start it on the directory that it last used."
-                    )
+                    raise self._lacks_a_delta(commit.version)
                 sources += staging.sources(delta.share, delta.sender in closing)
         self.ledger.apply(logged)
         if state.takes_part:

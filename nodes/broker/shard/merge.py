@@ -181,7 +181,7 @@ class Span:
     def plan_merge(self, commit: Commit, sources: Iterable[Source], round_size: int) -> PatchPlan:
         """Merge this shard's pieces of a version, and encode its patch. `round_size` is the ledger's."""
         by_chunk: dict[tuple[int, int, int], list[Source]] = {}
-        if not commit.deltas:
+        if not (commit.deltas or commit.replace):
             lossy = (index for index, arrays in self.arrays.items() if "remainder" in arrays)
             by_chunk = {
                 (index, *chunk): []

@@ -140,7 +140,7 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
     whole = span[0] <= piece.start < span[1] and piece.start == tensor.chunk_start(piece.start)
     if not whole or piece.stop != tensor.chunk_stop(piece.start):
         raise _malformed("a piece is not a chunk of this shard")
-    if piece.form not in _forms(tensor, staging, codec):
+    if piece.form not in _forms(tensor, staging):
         raise _malformed("a piece has the wrong form")
     if piece.size != encoded_size(tensor, piece.form, piece.stop - piece.start, codec):
         raise _malformed("a piece has the wrong size")
@@ -149,11 +149,11 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
     staging.chunks.add((piece.tensor, piece.start))
 
 
-def _forms(tensor: Tensor, staging: Staging, codec: Codec) -> tuple[Form, ...]:
+def _forms(tensor: Tensor, staging: Staging) -> tuple[Form, ...]:
     if staging.replace:
         return (Form.VALUE,)
     if staging.is_remainder:
-        return (Form.REMAINDER,) if tensor.kind is Kind.PARAMETER and not codec.lossless else ()
+        return (Form.REMAINDER,) if tensor.kind is Kind.PARAMETER else ()
     if tensor.kind is Kind.PARAMETER:
         return (Form.DELTA,)
     return (Form.DELTA, Form.VALUE, Form.UNCHANGED) if tensor.kind is Kind.EXACT else (Form.DELTA, Form.VALUE)

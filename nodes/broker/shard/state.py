@@ -45,6 +45,7 @@ class ServedState:
         self._budget = budget
         self._state = state
         self._record = record
+        self._shard = shard
         self._resources = resources
         self._stopwatch = resources.stopwatch
         self.settings = resolve(record.definition.options)
@@ -58,6 +59,10 @@ class ServedState:
         self._whole: Outgoing | None = None  # the newest version's values, once made; this is one of its uses
         self._steps = 0
         resources.load_kernels(layout.traffic, layout.float_sizes)
+
+    @property
+    def can_serve(self) -> bool:
+        return self.takes_part and self._shard not in self._record.hollow
 
     def merge(self, commit: Commit, sources: list[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
@@ -150,6 +155,8 @@ class ServedState:
         if receipt := record.receipts.get(fetch.sender):
             begin.share = receipt.share
             begin.count = receipt.count
+            begin.committed = None if receipt.version == record.version else receipt.version
+            begin.gaps = [gap for gap in record.gaps if gap.until > min(fetch.have, receipt.version)]
         for answer in ready:
             answer.uses += 1
 

@@ -26,7 +26,7 @@ def running(machine, *arguments):
 
 
 def drop_ssh(machine, to="one"):
-    """Where an address has changed, ssh would end by itself after 25 s."""
+    """Where an address has changed, ssh would end by itself after 18 s."""
     for pid, argv in machine.processes().items():
         if argv[:1] == ["ssh"] and to in argv:
             os.kill(pid, signal.SIGKILL)

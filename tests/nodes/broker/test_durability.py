@@ -422,7 +422,10 @@ async def test_directories_that_do_not_belong_together_are_refused(tmp_path):
     with pytest.raises(syncline.StorageError, match="already holds a history"):
         reshard(directories, [f"{shard}-fork"])
     async with syncline.Broker(leader, shards=2) as broker:
-        for directory, cause in [(tmp_path / "empty", "cannot be rebuilt"), (f"{shard}-fork", "conflicts")]:
+        for directory, cause in [
+            (tmp_path / "empty", "lost for good, add --replace"),
+            (f"{shard}-fork", "conflicts"),
+        ]:
             with pytest.raises(syncline.StorageError, match=cause):
                 async with syncline.Broker(directory, leader=broker.address) as stranger:
                     await stranger.wait_stopped()

@@ -1,7 +1,7 @@
 """Every later syncline must open each fixtures/format-N, find the same bits in it, and continue it.
 
 Never write those directories again. This file wrote them, and can write a later format's:
-PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR
+PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced]
 """
 
 import asyncio
@@ -18,11 +18,16 @@ from unittest import mock
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from simulation.world import Place, Worker, World
 from support import ROOT
 
 import syncline
 from syncline.nodes.broker.archive import read_states, reshard
+from syncline.nodes.broker.uplink import Heir
+from syncline.nodes.worker.core import Model
+from syncline.protocol.frames import decode
 from syncline.protocol.layout import Layout, TensorSpec
+from syncline.protocol.messages import Patch
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -135,7 +140,28 @@ def test_each_format_is_read_bit_for_bit(number, tmp_path):
 async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
     directory = copy_of(number, tmp_path)
     assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
-    assert json.loads((directory / "store.json").read_text())["format"] == 3
+    assert json.loads((directory / "store.json").read_text())["format"] == 4
+
+
+def wide_model(phase):
+    return {"w": wave((2200, 4), phase), "bias": wave(30, phase)}  # each of two shards has a part
+
+
+async def continued_by_heirs(directory):
+    leader, shard = stores = [directory / "leader", directory / "shard"]
+    async with (
+        syncline.Broker(leader, shards=2, liveness=1) as broker,
+        syncline.Broker(shard, leader=broker.address),
+        syncline.connect(broker.address) as client,
+    ):
+        await (await client.open("model", wide_model(0))).push(wide_model(9))
+    return described(read_states(stores))
+
+
+async def test_format_4_is_read_and_continued_with_both_of_its_stores_replaced(tmp_path):
+    directory = copy_of(4, tmp_path)
+    assert described(read_states(list(directory.iterdir()))) == recorded(4, "opened")
+    assert await continued_by_heirs(directory) == recorded(4, "continued")
 
 
 async def test_format_1_is_continued_alike_after_it_is_dealt_anew(tmp_path):
@@ -194,6 +220,46 @@ async def write(target, scratch):
     target.with_suffix(".json").write_text(text + "\n")
 
 
+def write_replaced(target, scratch):
+    """Each shard is lost before anyone has its patch. The second loss is in the journals."""
+    with World(scratch / "live", shards=2) as world:
+        worker = Worker(world.start_brokers(), "example")
+        arrays = wide_model(0)
+        state = worker.do(
+            worker.core.open("model", Model(arrays, tiled=True), {"rule": "iso", "codec": "q4"}, {})
+        )
+
+        def step(phase):
+            for name, values in wide_model(phase).items():
+                arrays[name] += values / 50
+            return worker.start(state.sync(arrays))
+
+        for term, index in enumerate([1, 0], 1):
+            world.wait(step(term))
+            lost = world.brokers[index]
+            world.network.tap = lambda pipe, frame, lost=lost: (
+                [frame] * (pipe.connection.server is not lost or not isinstance(decode(frame), Patch))
+            )
+            pending = step(term + 2)
+            world.clock.run(0.2)
+            if index == 0:
+                world.brokers[1].core.checkpointer.take()
+                world.clock.run(0.2)
+            lost.kill()
+            world.places[index] = Place(f"heir{index}", heir=Heir(index, term))
+            world.start_broker(index)
+            world.brokers[1].core.uplink.follow(world.leader)
+            world.wait(pending)
+        snapshots = worker.do(worker.core.newer({}))
+        world.clock.run(1)
+        for index, name in enumerate(["leader", "shard"]):
+            as_after_a_kill(world.directory / world.places[index].folder, target / name)
+    later = asyncio.run(continued_by_heirs(as_after_a_kill(target, scratch / "again")))
+    text = json.dumps({"opened": described(snapshots), "continued": later}, indent=2)
+    target.with_suffix(".json").write_text(text + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="example"):
-        asyncio.run(write(Path(sys.argv[1]), Path(scratch)))
+        places = Path(sys.argv[1]), Path(scratch)
+        write_replaced(*places) if sys.argv[2:] else asyncio.run(write(*places))
