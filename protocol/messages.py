@@ -10,7 +10,7 @@ from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
 from .status import Status
 
 PROTOCOL = 1
-REVISION = 3  # rises when a release adds messages. A broker still serves workers of an earlier one.
+REVISION = 4  # rises when a release adds messages. A broker still serves workers of an earlier one.
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
 SKETCH_VALUES = 16
 

@@ -18,7 +18,7 @@ from .disk import Checkpoint, Extent
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
 from .journal import Segment
 
-FORMAT = 4  # each only adds to the one before
+FORMAT = 5  # each only adds to the one before
 _MANIFEST = "store.json"
 _CHECKPOINT = "checkpoint.safetensors"
 _LOCK = "lock"

@@ -140,7 +140,7 @@ def test_each_format_is_read_bit_for_bit(number, tmp_path):
 async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
     directory = copy_of(number, tmp_path)
     assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
-    assert json.loads((directory / "store.json").read_text())["format"] == 4
+    assert json.loads((directory / "store.json").read_text())["format"] == 5
 
 
 def wide_model(phase):
