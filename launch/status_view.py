@@ -92,6 +92,8 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
         facts.append(f"{state.weight:,.0f} samples")
     facts += [f"{state.mode}, {state.rule}, {state.codec}", show_bytes(state.bytes)]
     yield _title(state.name, facts)
+    if state.logged:
+        yield _title("logged", [f"{name} {value:.4g}" for name, value in state.logged.items()])
     if state.auto:
         yield from _plan(state.auto, state.workers)
     if live:

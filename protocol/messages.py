@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from .claim import Claim
+from .history import HistoryRows, Values
 from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
 from .status import Status
 
@@ -46,7 +47,7 @@ class Hello(Tagged):
     pid: Count = 0
     run: Label = ""
     claim: Claim | None = None  # a launcher's
-    operator: bool = False  # it will only ask for the status or a stop
+    operator: bool = False  # it will only ask for the status, a history or a stop
     revision: Count = 0
     # A shard's identity, and how far its log goes:
     store: Label = ""
@@ -181,6 +182,27 @@ class Look(Request):
 
 class AskStatus(Request):
     pass
+
+
+class Note(Request):
+    """What a script has logged while its model held `version`. The sender may have left since."""
+
+    state: Count
+    sender: Count
+    version: Count
+    samples: float
+    values: Values
+
+
+class AskHistory(Request):
+    name: str | None  # None for the only state, or else the one called "model"
+    edition: Count = 0  # rows that have not changed since are left out
+    after: Version = NO_VERSION
+
+
+class HistoryPage(Request):
+    history: HistoryRows
+    more: bool = False
 
 
 class Stop(Request):
@@ -486,6 +508,17 @@ class Commit(Tagged):
     holds_back: bool = False  # its patch is lossy
     # Senders whose deltas `iso` only adds: no training follows to mend an overshoot.
     closing: list[Count] = []
+    time: float = 0.0  # Unix time. This and the loss are for the history
+    loss: float | None = None
+
+
+class Noted(Tagged):
+    state: Count
+    sender: Count
+    version: Count
+    samples: float
+    time: float
+    values: Values
 
 
 class Remainder(Tagged):
@@ -514,9 +547,10 @@ class Refill(Tagged):
     shard: Count
     gift: Count
     gaps: list[Gap]
+    time: float = 0.0
 
 
-Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill
+Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill | Noted
 
 
 class Logged(Tagged):
@@ -583,6 +617,7 @@ Message = (
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
+    | Note | AskHistory | HistoryPage
     | Recall | CopyHeld | Refilled
     | Logged | Order | Witnessed | Seal | Legacy | Staged | Inspected
 )  # fmt: skip

@@ -45,6 +45,7 @@ class StateStatus(Struct):
     blocker: str | None  # why the next version does not exist yet, in words
     workers: list[WorkerStatus]
     auto: PlanStatus | None = None
+    logged: dict[str, float] = {}  # the newest value of each name; workers choose those too
 
 
 class ShardStatus(Struct):

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def printable_apart(name: str) -> str:
+    """For a key, such as a column's heading: different names stay different."""
+    return printable(name.replace("\\", "\\\\"))
+
+
 def _spell_out(record: logging.LogRecord) -> bool:
     if not (message := record.getMessage()).isprintable():
         record.msg = printable(message)

@@ -65,6 +65,9 @@ class Host(Resources, Protocol):
 
     def now(self) -> float: ...
 
+    def unix_time(self) -> float:
+        """Only for people to read: it may jump."""
+
     def call_at(self, when: float, callback: Callable[[], None]) -> None: ...
 
     def random_id(self) -> int: ...

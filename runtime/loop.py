@@ -94,6 +94,9 @@ class LoopHost(ProcessResources):
     def now(self) -> float:
         return time.monotonic()
 
+    def unix_time(self) -> float:
+        return time.time()
+
     def call_at(self, when: float, callback: Callable[[], None]) -> None:
         self._loop.call_at(when, self._ring, callback)
 

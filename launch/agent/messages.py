@@ -171,6 +171,13 @@ class Summarize(AgentOrder):
     directory: bytes
 
 
+class ReadHistory(AgentOrder):
+    """Answers a stopped broker's `HistoryRows` as msgpack, since JSON has no NaN."""
+
+    directory: bytes
+    name: str | None
+
+
 class FindCopies(AgentOrder):
     """Answers the `HostCopies` in these folders, and in any other that can be found."""
 
@@ -222,7 +229,7 @@ class Death(Struct, frozen=True):
 
 AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
-    | Put | Get | EndGet | HasStore | Summarize | FindCopies
+    | Put | Get | EndGet | HasStore | Summarize | ReadHistory | FindCopies
     | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
     | Knock | OwnNumber
 )  # fmt: skip

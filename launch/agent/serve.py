@@ -180,6 +180,10 @@ class Agent:
                 from ...nodes.broker.archive import summarize
 
                 return summarize(_path(directory))
+            case messages.ReadHistory(directory, name):
+                from ...nodes.broker.archive import read_history
+
+                return msgspec.msgpack.encode(read_history(_path(directory), name))
             case messages.FindCopies(folders):
                 return find_copies(list(map(_path, folders)))
             case messages.Remove(directory):

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ...protocol.errors import Error, UsageError
 from ...protocol.status import Status
+from ...protocol.text import printable_apart
 
 logger = logging.getLogger("syncline")
 
@@ -68,6 +69,11 @@ def metrics_of(status: Status) -> Iterator[Metric]:
     yield from _families(SHARD, [({"shard": str(shard.index)}, shard) for shard in status.shards])
     yield from _families(STATE, [({"state": state.name}, state) for state in status.states])
     yield from _families(WORKER, workers)
+    logged = GaugeMetricFamily("syncline_state_logged", "The newest value of a name given to run.log.")
+    for state in status.states:
+        for name, value in state.logged.items():
+            logged.add_sample(logged.name, {"state": state.name, "name": printable_apart(name)}, value)
+    yield logged
 
 
 def _families(table: list[tuple[str, str, str]], subjects: Labelled) -> Iterator[Metric]:

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from ...protocol.errors import StorageError
+from ...protocol.history import HistoryRows
 from ...protocol.layout import Array, Tensor
 from ...protocol.messages import NO_VERSION, Commit, Logged, Order
 from ...runtime.options import resolve
@@ -23,8 +24,8 @@ from ...runtime.storage.store import Store, watching
 from ..copies import StateCopy
 from ..snapshot import Snapshot, snapshot_of
 from .checkpoints import array_name, checkpoint_of
-from .ledger import Ledger, StateRecord
-from .recovery import recover
+from .ledger import Ledger, StateRecord, state_for_history
+from .recovery import read_ledger, recover
 from .shard.executor import Shard
 from .shard.merge import ROUNDS, arrays_for, is_banded
 
@@ -42,6 +43,13 @@ def read_states(directories: Directories) -> dict[str, Snapshot]:
             key: record for key, record in shards[0].ledger.states.items() if record.version != NO_VERSION
         }
         return {record.name: _snapshot(shards, key) for key, record in born.items()}
+
+
+def read_history(directory: str | os.PathLike[str], name: str | None) -> HistoryRows:
+    """Any one shard's directory has it."""
+    with watching([directory], must_rest=False), closing(Store(directory, read_only=True)) as store:
+        record = state_for_history(read_ledger(store), name)
+    return record.history.read(record.name)
 
 
 def _snapshot(shards: list[Shard], key: int) -> Snapshot:
@@ -139,7 +147,7 @@ class Survivors:
                 with closing(Store(directory, read_only=True)) as store:
                     found.append(recover(store, _resources()))
         found.sort(key=lambda pair: (-pair[0].ledger.index, -len(pair[1])))
-        ledger = found[0][0].ledger if found else Ledger()
+        self._ledger = ledger = found[0][0].ledger if found else Ledger()
         self._shards: list[Shard] = []
         for shard, _ in found:
             with suppress(UnfitError):
@@ -174,6 +182,10 @@ class Survivors:
         for name, key in ids.items():
             if copy := copies.get(name):
                 states[key] = StateRecord(name, copy.definition, copy.label.version, copy.label.weight)
+                if name in self.reached:
+                    states[key].history = self._ledger.states[self.reached[name][0]].history.until(
+                        copy.label.version
+                    )
                 own = _arrays_from_copy(copy)
             else:
                 old = self.reached[name][0]

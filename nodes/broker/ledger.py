@@ -1,7 +1,8 @@
 """What the log adds up to, apart from the arrays. The leader and every shard keep the same one."""
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
+from ...protocol.errors import UsageError
 from ...protocol.messages import (
     NO_VERSION,
     Commit,
@@ -17,10 +18,12 @@ from ...protocol.messages import (
     Join,
     Leave,
     Logged,
+    Noted,
     Receipt,
     Refill,
     Remainder,
 )
+from .history import StateHistory
 
 REMEMBERED_SENDERS = 4096  # beyond the members; a sender that is forgotten must open the state anew
 _REMEMBERED_REFILLS = 32  # of those that left gaps
@@ -42,6 +45,7 @@ class StateRecord(Struct):
     hollow: dict[int, int] = {}  # the shards that lack their span, and the version that each had when lost
     gaps: list[Gap] = []
     inherited: dict[int, int] = {}  # by term: the version with which its leader began
+    history: StateHistory = field(default_factory=StateHistory)
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
@@ -62,6 +66,7 @@ class StateRecord(Struct):
             self.hollow = {}
             self.gaps = []
         self.holds_back = entry.holds_back
+        self.history.add(entry.version, entry.weight, entry.time, entry.loss)
         for delta in entry.deltas:
             self._note(
                 Receipt(delta.sender, delta.seq, entry.version, share=delta.share, count=len(entry.deltas))
@@ -80,6 +85,7 @@ class StateRecord(Struct):
     def _refill(self, entry: Refill) -> None:
         self.version = entry.version
         del self.hollow[entry.shard]
+        self.history.add(entry.version, self.weight, entry.time, event=f"refill of shard {entry.shard}")
         gaps = self.gaps + entry.gaps
         kept = sorted({gap.until for gap in gaps})[-_REMEMBERED_REFILLS:]
         self.gaps = [gap for gap in gaps if gap.until >= kept[0]]
@@ -134,6 +140,8 @@ class Ledger(Struct):
                 state._note(Receipt(entry.delta.sender, entry.delta.seq, state.version))
             case Drop():
                 self.states[entry.state]._note(entry.receipt)
+            case Noted():
+                self.states[entry.state].history.note(entry)
             case Join():
                 self.states[entry.state]._join(entry)
             case Leave():
@@ -159,3 +167,15 @@ class Ledger(Struct):
                 self.cluster = entry.cluster
                 self.shards = entry.shards
                 self.stores = [entry.store]
+
+
+def state_for_history(ledger: Ledger, name: str | None) -> StateRecord:
+    """Without a name: the only state, or else the one that has `join`'s default name."""
+    born = {record.name: record for record in ledger.states.values() if record.version != NO_VERSION}
+    chosen = name if name is not None else next(iter(born)) if len(born) == 1 else "model"
+    if chosen in born:
+        return born[chosen]
+    if not born:
+        raise UsageError("No worker has opened a state yet, so there is no history.")
+    problem = "There are several states" if name is None else f"There is no state {name[:200]!r}"
+    raise UsageError(f"{problem}. Name one of these: {', '.join(map(repr, sorted(born)[:20]))}.")

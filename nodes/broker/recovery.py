@@ -1,6 +1,8 @@
 """A shard as its directory left it: the last checkpoint, and the journal after it."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -10,13 +12,14 @@ from ...protocol.messages import Legacy, Logged, Order, Seal, Upload
 from ...runtime.host import Resources
 from ...runtime.storage.store import Store
 from .checkpoints import CheckpointMeta, array_name
+from .ledger import Ledger
 from .legacy import read_legacy
 from .shard.executor import Shard
 
 
 def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
     """Load the last checkpoint and replay the journal."""
-    try:
+    with _following(store):
         shard, tail = _restore(store, resources)
         for extent, record in store.records():
             message = decode(record)
@@ -34,13 +37,33 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
                 legacy = read_legacy(message)
                 shard.inherit(legacy.ledger)
                 tail += legacy.tail
+    return shard, tail
+
+
+def read_ledger(store: Store) -> Ledger:
+    """The ledger that `recover` would give, without merging anything."""
+    with _following(store):
+        meta = checkpoint.meta if (checkpoint := store.load()) else None
+        ledger = msgspec.msgpack.decode(meta, type=CheckpointMeta).ledger if meta else Ledger()
+        for _, record in store.records():
+            message = decode(record)
+            if isinstance(message, Logged) and message.index > ledger.index:
+                ledger.apply(message)
+            elif isinstance(message, Legacy) and not ledger.index:
+                ledger = read_legacy(message).ledger
+    return ledger
+
+
+@contextmanager
+def _following(store: Store) -> Iterator[None]:
+    try:
+        yield
     except StorageError:
         raise
     except Exception as error:  # records are not validated again, so a senseless one can fail in any way
         raise StorageError(
             f"{store.directory} holds a history that this syncline cannot follow: {error!r}"
         ) from error
-    return shard, tail
 
 
 def _restore(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:

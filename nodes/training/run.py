@@ -26,6 +26,7 @@ from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .auto_rule import choose_rule
 from .model import JoinedModel
+from .notes import Notes
 from .pacer import Pacer
 from .syncer import Syncer
 from .tally import Tally
@@ -70,6 +71,7 @@ class Run:
         self._pacer = Pacer(_settings.given, _settings.auto, monotonic())
         self._settings = _settings
         self._tally = Tally()
+        self._notes = Notes(_settings.address)
         self._process = os.getpid()
         self._phase = RunPhase.ALONE if _settings.address is None else RunPhase.UNSHAPED
         self._thread: ClientThread  # while JOINED
@@ -137,6 +139,14 @@ class Run:
         else:
             self._sync_alone()
         return self._tally.version
+
+    def log(self, /, **values: Any) -> None:
+        """Record numbers for `syncline status` and `syncline history`, at the version that the model holds.
+
+        It does not wait for the broker, except after `close`.
+        """
+        self._refuse_forked_child()
+        self._notes.add(self._tally.version, self._tally.merged, values)
 
     def close(self, wait: bool | None = None) -> None:
         """Push the remaining steps, wait for the other workers, and load the exact final version."""
@@ -230,6 +240,7 @@ class Run:
         self._syncer = Syncer(thread, self._state, adapter, self._model, self._tally, self._pacer)
         self._sibling = self._syncer.sibling
         self._phase = RunPhase.JOINED
+        self._notes.join(thread, self._state, self._tally.version, self._tally.merged)
         if any(other.state == self._sibling.state for other in self._sibling.others()):
             log.warning(_SAME_NAME, settings.name)
         free_codec = self._state.definition.tiled and not self._state.settings.codec.lossless
@@ -272,6 +283,7 @@ class Run:
         self._phase = RunPhase.CLOSED
         if joined:
             self._on_drop.detach()
+            self._notes.leave(self._state)
             self._sibling.leave()
             self._adapter.close()
             self._thread.close().result()

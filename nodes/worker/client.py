@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
+from ...protocol.history import HistoryRows
 from ...protocol.layout import Array
 from ...protocol.messages import NO_VERSION
 from ...protocol.status import Status
@@ -13,6 +14,7 @@ from ...runtime.ranks import world_size
 from ...runtime.timers import Timers
 from ..snapshot import Snapshot
 from .core import Model
+from .logbook import ask_history
 from .state import OpenState
 from .thread import ClientThread, Place
 
@@ -34,8 +36,13 @@ def connect(
 def connect_as_operator(
     address: Place, *, key: Place | None = None, timeout: float | None = None
 ) -> "Client":
-    """A client for `status`, `statuses` and `stop` alone. It does not count as a worker."""
+    """A client for `status`, `statuses`, `stop` and `history_from` alone. It does not count as a worker."""
     return Client(ClientThread(address, key, timeout, operator=True))
+
+
+async def history_from(client: "Client", name: str | None, edition: int = 0) -> HistoryRows:
+    thread = client._thread
+    return await thread.call(ask_history(thread.core.links, name, edition), timed=False)
 
 
 class Client:

@@ -65,6 +65,7 @@ class _Asked:
     explanation: str | None
     explained: float
     reply: m.Request | None = None
+    answered: Callable[[m.Request], None] | None = None  # if no call waits for the reply
 
 
 class Links:
@@ -195,6 +196,11 @@ class Links:
             raise ProtocolError(f"The broker answered {type(message).__name__} with the wrong message.")
         return asked.reply
 
+    def request_unawaited(self, message: m.Request, answered: Callable[[m.Request], None]) -> None:
+        asked = _Asked(self.framed(message), None, self.host.now(), answered=answered)
+        self._asked[message.request] = asked
+        self.control.send_frame(asked.frame)
+
     def framed(self, message: m.Tagged) -> bytes:
         """The broker would drop the connection over a frame that is too large, and say nothing."""
         try:
@@ -300,6 +306,9 @@ class Links:
         elif isinstance(message, m.Request):
             if asked := self._asked.get(message.request):
                 asked.reply = message
+                if asked.answered:
+                    del self._asked[message.request]
+                    asked.answered(message)
         elif isinstance(message, m.Lost):
             if opening := self.openings.get(message.sender):
                 opening.lose(message.text)

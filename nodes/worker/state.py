@@ -19,6 +19,7 @@ from .delta import Delta
 from .donor import Donor
 from .inflight import InFlight
 from .links import Links
+from .logbook import Logbook
 from .pieces import tensor_named
 from .push import Pushed, Replacement
 from .remainders import Handover, PushRemainders, ReadRemainder
@@ -43,6 +44,7 @@ class OpenState:
         self.layout = opened.definition.layout(len(links.welcome.shards))
         self.fragments = Fragments(self.layout)
         self.inflight = InFlight(links, name, sender, role, opened, self.layout.spans)
+        self.logbook = Logbook(links, opened.state, sender)
         self._links = links
         self._transfers = Transfers(links, self.inflight, self.layout, self.settings)
         self.base = Base(self._transfers, self.layout, self.settings, opened)
@@ -177,6 +179,7 @@ class OpenState:
                 push.pace = pace
                 push.computed_at = self.base.version if drop_if_stale else m.NO_VERSION
                 self._last_synced = None
+                self.logbook.send()
                 yield from self.base.send(push, overlap, codec)
                 if not overlap and (refusal := (yield from self._land())):
                     raise refusal
@@ -267,6 +270,7 @@ class OpenState:
     def _leave_rounds(self, peers: int) -> Steps[None]:
         """For the last worker, this ends once the newest version is exact."""
         self._links.calls.enter("wait")
+        self.logbook.send()
         finish = m.Finish(next(self._links.ids), self.inflight.sender, peers)
         yield from self._links.request(finish, m.Done, self.inflight)
         self.inflight.role = "observer"
@@ -361,6 +365,7 @@ class OpenState:
     # Leaving
 
     def leave(self) -> m.Close:
+        self.logbook.send()
         self.inflight.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
         self._pulled = self._last_synced = None
         return m.Close(next(self._links.ids), self.inflight.sender)

@@ -56,6 +56,9 @@ class Process:
     def now(self):
         return self.clock.now
 
+    def unix_time(self):
+        return 1.7e9 + self.clock.now
+
     def load_kernels(self, elements, itemsizes):
         pass  # the plain form gives the same bits
 

@@ -132,7 +132,9 @@ class Refilling:
         chunks = zip(self._chunks(search.shard), sent.chunks or [], strict=True)
         gaps = [m.Gap(*chunk, since, version) for chunk, since in chunks if since < lost]
         self._search = None
-        self._log.append(m.Refill(self._key, version, search.shard, search.gift, gaps))
+        self._log.append(
+            m.Refill(self._key, version, search.shard, search.gift, gaps, self._host.unix_time())
+        )
         text = (
             f"Version {version} of state {record.name!r} has shard {search.shard}'s part from a worker's copy"
         )

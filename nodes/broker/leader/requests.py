@@ -23,6 +23,7 @@ from .catalog import Catalog
 from .claims import Claims
 from .deadlocks import Deadlocks
 from .log import Follower, Log, replaced_error
+from .notes import history_page, take_note
 from .roster import Sender
 from .shutdown import Shutdown, ShutdownStage
 from .state import LedState
@@ -191,7 +192,7 @@ class Leader:
 
     def from_client(self, peer: Peer, message: m.Message) -> None:
         client = self.clients[peer.hello.client]
-        if peer.hello.operator and not isinstance(message, m.AskStatus | m.Stop):
+        if peer.hello.operator and not isinstance(message, m.AskStatus | m.AskHistory | m.Stop):
             raise ProtocolError(f"A link for status and stop carries no {type(message).__name__}.")
         if isinstance(message, _FromSender):
             if sender := client.senders.get(message.sender):
@@ -212,6 +213,10 @@ class Leader:
             self._reply(peer, self._catalog.look(message))
         elif isinstance(message, m.AskStatus):
             self._reply_soon(peer, m.StatusReply(message.request, self._status()))
+        elif isinstance(message, m.Note):
+            self._reply(peer, take_note(self.log, message, self._host.unix_time()))
+        elif isinstance(message, m.AskHistory):
+            self._reply_soon(peer, history_page(self.log.ledger, message))
         elif isinstance(message, m.Stop):
             self._begin_stop()
             self.shutdown.when_over(

@@ -1,7 +1,6 @@
 """The leader's decisions for one state: which deltas make each version."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +43,6 @@ ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender ha
 STALE_ROUNDS = 16
 _STALE_PACE = 4  # nor is a delta stale unless it lags this many times more than its sender's last
 _EXPLAIN_SECONDS = 10.0
-_LOSSES = 200
 
 
 @dataclass
@@ -88,7 +86,6 @@ class LedState:
         self.was_pushed = False  # since this leader began, by something other than a sync
         self._fragments = Fragments(self.layout)
         self.planner = Planner(self._fragments, self.settings, self.record.definition.tiled, self._merging)
-        self.losses: deque[tuple[int, float]] = deque(maxlen=_LOSSES)
         self._log = log
         self._host = host
         self._offers: dict[int, _Offer] = {}
@@ -292,10 +289,12 @@ class LedState:
             holds_back = bool(pushes) and not (replace or self.settings.codec.lossless)
             closing = [push.sender for push in pushes if push.pace and push.pace.occasion is Occasion.CLOSING]
             commit = Commit(self.key, version, weight, replace, deltas, holds_back, closing)
+            commit.time = self._host.unix_time()
+            commit.loss = _mean_loss(pushes)
             self._log.append(commit, serves if shares is versions[-1] else None)
             for push in pushes:
                 self._answer(push, self.record.receipts[push.sender])
-            self._tally(pushes, version)
+            self._tally(pushes)
             version += 1
         self.roster.active = self._host.now()
         self._changed()
@@ -312,19 +311,12 @@ class LedState:
     def _commit_last(self) -> None:
         self._commit([{}], self.record.version + 1)
 
-    def _tally(self, pushes: list[Push], version: int) -> None:
-        losses = 0.0
-        weights = 0.0
+    def _tally(self, pushes: list[Push]) -> None:
         for push in pushes:
             if not push.replace and (sender := self.roster.senders.get(push.sender)):
                 sender.pushes += 1
                 sender.samples += _samples(push)
                 sender.recent.append((self._host.now(), sender.samples))
-            if push.loss is not None and math.isfinite(push.loss * push.weight):
-                losses = losses + push.loss * push.weight
-                weights = weights + push.weight
-        if weights and math.isfinite(losses / weights):
-            self.losses.append((version, losses / weights))
 
     # Time
 
@@ -402,6 +394,16 @@ class LedState:
             who = "a worker's copy" if self.refilling.has_donor else "a worker that has a copy"
             return f"waiting for {who} of the part that was lost with shard {min(hollow)}"
         return self.schedule.blocker(self._host.now())
+
+
+def _mean_loss(pushes: list[Push]) -> float | None:
+    losses = 0.0
+    weights = 0.0
+    for push in pushes:
+        if push.loss is not None and math.isfinite(push.loss * push.weight):
+            losses += push.loss * push.weight
+            weights += push.weight
+    return losses / weights if weights and math.isfinite(losses / weights) else None
 
 
 def _samples(push: Push) -> float:

@@ -11,6 +11,8 @@ from .requests import Leader
 from .roster import Sender
 from .state import LedState
 
+_LOSSES = 200
+
 
 def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: float, now: float) -> Status:
     shards = [(address, True, own)]
@@ -52,12 +54,13 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
     _number_namesakes(senders)
     workers = [_worker(sender, leader.clients[sender.peer.hello.client].report, now) for sender in senders]
     chosen = state.planner.forecast
+    losses = state.record.history.newest_losses(_LOSSES)
     return StateStatus(
         name=state.record.name,
         version=state.record.version,
         weight=state.record.weight,
-        loss=state.losses[-1][1] if state.losses else None,
-        losses=list(state.losses),
+        loss=losses[-1][1] if losses else None,
+        losses=losses,
         mode=state.settings.mode,
         rule=describe(state.settings.rule),
         codec=(chosen and chosen.way.codec) or describe(state.settings.codec),
@@ -66,6 +69,7 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         blocker=state.blocker() if state.record.members or state.record.hollow else None,
         workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
         auto=_plan(state, senders),
+        logged=state.record.history.newest_values(),
     )
 
 

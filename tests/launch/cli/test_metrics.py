@@ -46,6 +46,14 @@ def test_a_scrape_reports_the_run_and_only_on_loopback():
     assert {name: values[f"syncline_{name}"] for name in expected} == expected
 
 
+def test_logged_names_stay_label_values_and_apart():
+    logged = {HOSTILE: 1.0, "\r": 2.0, "\\r": 3.0, "val/loss": 4.0}
+    samples = [each for each in exposed(status_of([], logged=logged)) if each.name == "syncline_state_logged"]
+    shown = {each.labels["name"]: each.value for each in samples}
+    assert list(shown.values()) == [1, 2, 3, shown["val/loss"]]
+    assert all(map(str.isprintable, shown))
+
+
 def test_names_stay_label_values_and_namesakes_stay_apart():
     samples = exposed(status_of([worker_status(0, HOSTILE), worker_status(0, HOSTILE)], name=HOSTILE))
     pushes = [sample.labels for sample in samples if sample.name == "syncline_worker_pushes_total"]

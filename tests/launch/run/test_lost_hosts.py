@@ -1,5 +1,6 @@
 """Hosts that are gone for good, disks included, over a real OpenSSH server and with default flags."""
 
+import json
 import re
 import shutil
 
@@ -32,10 +33,15 @@ def exported(machine, *flags):
     return counted(machine.home / "model"), version, result.stderr
 
 
+def samples_in_history(machine):
+    return [row["samples"] for row in json.loads(succeeded(on(machine, "syncline", "history", "--json")))]
+
+
 def test_a_run_is_exported_and_resumed_without_a_host_and_loses_nothing_if_that_comes_back(hosts):
     desk, _, two = hosts
     succeeded(count(desk, "one,two", 10))
     two.stop_sshd()
+    assert samples_in_history(desk) == [0, 2, 4, 6, 8, 10]
     samples, version, said = exported(desk)
     assert (samples, version) == (10, 5)
     assert re.search(r"(?s)Cannot use the store \S+ on two: .*refused.*copy of version 5 \(10 samples", said)
@@ -44,6 +50,7 @@ def test_a_run_is_exported_and_resumed_without_a_host_and_loses_nothing_if_that_
     result = count(desk, "one", 13)
     assert re.search(r"(?s)starts at 10\n.* has version 6\n.*ends at 13", succeeded(result))
     assert "Found 'model' in a copy of version 5" in result.stderr
+    assert samples_in_history(desk) == [0, 2, 4, 6, 8, 10, 11, 12, 13]
     two.start_sshd()
     assert exported(desk, "--dir", "run/before-1") == (10, 5, "")
 
