@@ -17,7 +17,7 @@ log = logging.getLogger("syncline")
 REPLICA_STEPS = 8  # DDP replicas compare their clocks once in this many steps
 _FIRST_STEPS = 8  # that `auto` times before its first sync
 _FIRST_FRAGMENTS = 4
-_FIRST_CODEC = "n3"
+_FIRST_CODEC = "n2"  # the link is not known yet
 _OVERDUE_INTERVALS = 2  # training on for longer without a patch does more harm than waiting
 
 _BEHIND = (

@@ -52,9 +52,8 @@ class _Measured:
         sample = step / max(pace.samples, _TINY_SECONDS)
         # A round is four trips one way: to a shard, to the leader, and back.
         latency = 2 * pace.round_trip
-        return Speeds(
-            step, step * pace.stride, sample, latency, median_low(self.byte), median_low(self.element)
-        )
+        # The least work, since the first syncs also do what is done only once.
+        return Speeds(step, step * pace.stride, sample, latency, median_low(self.byte), min(self.element))
 
 
 class Planner:
