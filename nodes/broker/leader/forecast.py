@@ -20,7 +20,7 @@ _WORTH_MORE_SYNCING = 0.15  # in log2 of the time. Time lost is certain, and ste
 _HARMLESS_STEPS = 30
 _HARMLESS_SHARE = 0.02  # of the steps so far: the longer a run, the less an interval matters
 _LATENESS = 2.6  # doublings of the interval, for a patch that lands a whole interval late
-CODEC_DOUBLINGS = {"n2": 0.66, "n3": 0.3, "q4": 0.12, "q8": 0.0}
+CODEC_DOUBLINGS = {"n2": 0.45, "n3": 0.2, "q4": 0.08, "q8": 0.0}
 _TEAMWORK = 0.85  # twice the samples a second are this many doublings of speed
 
 _SYNC_ELEMENTS = 400_000  # a sync's fixed work on the training thread is that of so many elements
