@@ -24,9 +24,10 @@ def set_rate(world, loops, rate):
 
 def team(world, rate, names="abc", **how):
     loops = [Loop(world, name, workers=len(names), **how) for name in names]
-    world.clock.run(2)
+    while not all(loop.steps for loop in loops):  # they join on a fast link, and train on the given one
+        world.clock.run(STEP)
     set_rate(world, loops, rate)
-    world.clock.run(8)
+    world.clock.run(10)
     return loops
 
 
