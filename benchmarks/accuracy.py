@@ -22,6 +22,7 @@ import syncline
 
 CODECS = ["raw", "bf16", "q8", "q4", "topk", "q2"]
 INTERVALS = [10, 25, 50, 100, 200, 400]
+USUAL_EVERY = {"cnn": "50", "lora": "10"}
 LINES = {"mean": [], "diloco": ["--rule", "diloco"], "mean, overlap": ["--overlap"]}
 
 
@@ -67,7 +68,8 @@ async def team(args, jobs, record):
         ]
         try:
             for label, seed, flags in jobs:
-                argv = [*args.example_arguments, *flags, "--seed", str(seed), "--name", f"{label} {seed}"]
+                argv = ["--no-auto", "--every", USUAL_EVERY[example], *args.example_arguments, *flags]
+                argv += ["--seed", str(seed), "--name", f"{label} {seed}"]
                 before = traffic(broker)
                 for worker in workers:
                     worker.stdin.write(json.dumps(argv).encode() + b"\n")

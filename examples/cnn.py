@@ -53,10 +53,11 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description="Train a CNN on Fashion-MNIST.")
     parser.add_argument("--data", default=DATA, help="a directory of IDX files")
     parser.add_argument("--samples", type=int, default=614_400, help="the budget of all workers together")
-    parser.add_argument("--every", default="50", help="steps, or a time such as 10s")
-    parser.add_argument("--rule", default="mean")
-    parser.add_argument("--codec", default="q4")
-    parser.add_argument("--overlap", action="store_true")
+    parser.add_argument("--auto", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--every", help="steps, or a time such as 10s")
+    parser.add_argument("--rule")
+    parser.add_argument("--codec")
+    parser.add_argument("--overlap", action="store_true", default=None)
     parser.add_argument("--name", default="model")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
@@ -70,8 +71,8 @@ def main(argv=None):
     model = build_model().to(device)
     optimizer = torch.optim.Adam(model.parameters())
 
-    options = {"name": args.name, "rule": args.rule, "codec": args.codec, "overlap": args.overlap}
-    with syncline.join(model, optimizer, every=args.every, **options) as run:
+    given = {key: value for key in ("every", "rule", "codec", "overlap") if (value := getattr(args, key))}
+    with syncline.join(model, optimizer, auto=args.auto, name=args.name, **given) as run:
         torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
         while run.samples < args.samples:
             optimizer.param_groups[0]["lr"] = 2e-3 * (1 - run.samples / args.samples)

@@ -25,7 +25,8 @@ def accuracy(model, data):
 def train(model, data, epochs):
     random = np.random.default_rng()  # not by rank, or a restarted worker would see its first batches again
     budget = epochs * len(data.train_labels)
-    with syncline.join(model.parameters, every=20, rule=syncline.DiLoCo(lr=0.7, momentum=0.8)) as run:
+    # A dict does not show that it is a neural network, so auto would choose the rule `mean`.
+    with syncline.join(model.parameters, auto=True, rule="iso") as run:
         print(f"starting at version {run.version}")
         while run.samples < budget:
             batch = random.integers(len(data.train_labels), size=BATCH)

@@ -27,8 +27,9 @@ def parse(argv=None):
     parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--held-out", type=int, default=64, help="sequences kept back for the final loss")
-    parser.add_argument("--every", default="10", help="steps, or a time such as 10s")
-    parser.add_argument("--codec", default="q4")
+    parser.add_argument("--auto", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--every", help="steps, or a time such as 10s")
+    parser.add_argument("--codec")
     parser.add_argument("--name", default="model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", help="a directory for the trained adapter")
@@ -61,6 +62,12 @@ def load_sequences(args):
     return sequences[args.held_out :][syncline.rank() :: syncline.world_size()], sequences[: args.held_out]
 
 
+def join_options(args):
+    """`auto` chooses whatever the command line leaves out."""
+    given = {key: value for key in ("every", "codec") if (value := getattr(args, key))}
+    return {"auto": args.auto, "name": args.name, **given}
+
+
 def cosine(progress):
     return (1 + math.cos(math.pi * min(progress, 1))) / 2
 
@@ -86,7 +93,7 @@ def main(argv=None):
     model = build_model(args.seed).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0)
 
-    with syncline.join(model, optimizer, every=args.every, name=args.name, codec=args.codec) as run:
+    with syncline.join(model, optimizer, **join_options(args)) as run:
         print(f"starting at version {run.version}, {run.samples} tokens", flush=True)
         torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
         while run.samples < args.tokens:

@@ -6,7 +6,7 @@ syncline run -n 2 examples/lora_trainer.py
 import tempfile
 
 import torch
-from lora import PEAK_RATE, build_model, cosine, load_sequences, parse, report
+from lora import PEAK_RATE, build_model, cosine, join_options, load_sequences, parse, report
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import syncline
@@ -37,7 +37,7 @@ def main():
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        syncline.join(model, optimizer, every=args.every, name=args.name, codec=args.codec) as run,
+        syncline.join(model, optimizer, **join_options(args)) as run,
     ):
         print(f"starting at version {run.version}, {run.samples} tokens", flush=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: cosine(run.samples / args.tokens))
@@ -61,7 +61,7 @@ def main():
             callbacks=[SynclineCallback(run, settings.train_batch_size * args.length, args.tokens)],
         )
         if run.samples < args.tokens:
-            trainer.train()
+            print(f"took {trainer.train().global_step} steps")
 
     if syncline.rank() == 0:
         report(model, held_out, args)

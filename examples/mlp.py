@@ -14,7 +14,7 @@ data = Dataset.generate()
 model = MLP([784, 128, 10])
 random = np.random.default_rng(syncline.rank())
 
-with syncline.join(model.parameters, every=10) as run:
+with syncline.join(model.parameters, auto=True) as run:
     while run.samples < SAMPLES:
         batch = random.integers(len(data.train_labels), size=BATCH)
         rate = 4e-3 * (1 - run.samples / SAMPLES)

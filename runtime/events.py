@@ -64,10 +64,8 @@ class JoinedWithoutAuto(Struct, tag=True):
     """The launcher then gives `AUTO_HINT`, once for all its workers."""
 
 
-class RoundDone(Struct, tag=True):
-    """From a worker of the demo."""
-
-    version: int
+class DemoProgress(Struct, tag=True):
+    done: float  # a share of all samples
     loss: float | None  # JSON has None for what is not finite
 
 
@@ -80,7 +78,7 @@ ProcessEvent = (
     | LogLine
     | BrokerMissed
     | JoinedWithoutAuto
-    | RoundDone
+    | DemoProgress
 )
 
 

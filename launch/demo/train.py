@@ -11,23 +11,22 @@ from statistics import fmean
 import msgspec
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ...nodes.learners.datasets import Dataset
 from ...nodes.learners.mlp import MLP
 from ...protocol.codecs import make_codec
 from ...protocol.errors import UsageError
 from ...protocol.text import printable
-from ...runtime.events import ProcessEvent, RoundDone
+from ...runtime.events import DemoProgress, ProcessEvent
 from ..hosts.hostfile import HostEntry
 from ..hosts.plan import Plan
 from ..run.launcher import Launcher
 from ..status_view import make_console, timer_table
 from ..terminal import show_bytes
-from .worker import BATCH, DemoPlan, DemoReport
+from .worker import DemoPlan, DemoReport
 
 HIDDEN = [256, 128, 100]
-ROUNDS = 150
 
 
 def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
@@ -36,13 +35,12 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
     make_codec(codec)
     data = Dataset.read(source) if source else Dataset.generate(train=30_000)
     plan = _plan(data, workers, codec, epochs)
-    steps = plan.rounds * plan.steps_per_round
     origin = printable(str(source)) if source else "generated (random patterns in noise)"
     print(
         f"data      {origin}: {len(data.train_labels):,} training and {len(data.test_labels):,} test images"
     )
-    print(f"model     MLP {'-'.join(map(str, plan.sizes))}, rule diloco, codec {codec}")
-    print(f"workers   {workers}, each with {steps:,} steps in {plan.rounds} syncs", flush=True)
+    print(f"model     MLP {'-'.join(map(str, plan.sizes))}, rule iso, codec {codec}")
+    print(f"workers   {workers}, under auto=True, for {plan.samples:,} samples in all", flush=True)
 
     model = MLP(plan.sizes)
     with tempfile.TemporaryDirectory(prefix="syncline-demo-") as temporary:
@@ -50,7 +48,7 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
         (directory / "plan.json").write_bytes(msgspec.json.encode(plan))
         np.save(directory / "images.npy", data.train_images)
         np.save(directory / "labels.npy", data.train_labels)
-        if code := _train(directory, workers, plan.rounds):
+        if code := _train(directory, workers):
             return code
         files = (directory / f"report-{rank}.json" for rank in range(workers))
         reports = [msgspec.json.decode(file.read_bytes(), type=DemoReport) for file in files]
@@ -59,7 +57,7 @@ def run_demo(workers: int, source: Path | None, codec: str, epochs: int) -> int:
                 array[...] = trained[name]
 
     accuracy = np.mean(model.predict(plan.standardise(data.test_images)) == data.test_labels)
-    _summarise(reports, sum(array.nbytes for array in model.parameters.values()), time.monotonic() - started)
+    _summarise(reports, time.monotonic() - started)
     print(f"test accuracy {accuracy:.4f}")
     return 0
 
@@ -68,31 +66,29 @@ def _plan(data: Dataset, workers: int, codec: str, epochs: int) -> DemoPlan:
     images = data.train_images
     if len(images) < workers:
         raise UsageError(f"{len(images)} training images are too few for {workers} workers. Lower -n.")
-    steps = math.ceil(epochs * len(images) / BATCH / workers)
-    steps_per_round = math.ceil(steps / ROUNDS)
     sample = images[:: math.ceil(len(images) / 2000)]
     return DemoPlan(
         sizes=[images[0].size, *HIDDEN, int(data.train_labels.max()) + 1],
         codec=codec,
-        rounds=math.ceil(steps / steps_per_round),
-        steps_per_round=steps_per_round,
+        samples=epochs * len(images),
         pixel_mean=float(sample.mean()),
         pixel_deviation=float(sample.std()) or 1.0,
     )
 
 
-def _train(directory: Path, workers: int, rounds: int) -> int:
+def _train(directory: Path, workers: int) -> int:
     console = make_console(stderr=True)
     with _progress_bar(console) as bar:
-        task = bar.add_task("training", total=rounds, loss="")
+        task = bar.add_task("training", total=100, loss="")
 
         def show(event: ProcessEvent) -> None:
-            if isinstance(event, RoundDone):
-                done = event.version
+            if isinstance(event, DemoProgress):
+                before = bar.tasks[0].completed
+                done = min(100, int(100 * event.done))
                 loss = f"loss {math.nan if event.loss is None else event.loss:.3f}"
                 bar.update(task, completed=done, loss=loss)
-                if bar.disable and done * 10 // rounds > (done - 1) * 10 // rounds:
-                    print(f"round {done} of {rounds}, {loss}", file=sys.stderr)
+                if bar.disable and done // 10 > before // 10:
+                    print(f"{done}% done, {loss}", file=sys.stderr)
 
         # -P keeps the current directory, which may hold a folder named syncline, off the workers' path.
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(directory)]
@@ -111,7 +107,7 @@ def _progress_bar(console: Console) -> Progress:
     return Progress(
         TextColumn("training "),
         BarColumn(),
-        MofNCompleteColumn(),
+        TaskProgressColumn(),
         TextColumn("{task.fields[loss]}"),
         TimeElapsedColumn(),
         console=console,
@@ -120,10 +116,10 @@ def _progress_bar(console: Console) -> Progress:
     )
 
 
-def _summarise(reports: list[DemoReport], model_bytes: int, seconds: float) -> None:
+def _summarise(reports: list[DemoReport], seconds: float) -> None:
     moved = sum(report.bytes_in_all for report in reports)
-    # Joining is lossless under every codec; after it, raw moves the model up and down at each sync.
-    raw = sum(report.bytes_to_join + 2 * report.syncs * model_bytes for report in reports)
+    # Joining is lossless under every codec; after it, raw moves 4 bytes up and 4 down for each value.
+    raw = sum(report.bytes_to_join + 8 * report.synced_elements for report in reports)
     waiting = fmean(report.timers["wait"] for report in reports)
     share = waiting / fmean(sum(report.timers.values()) for report in reports)
     rows = [(f"rank {rank}", report.timers) for rank, report in enumerate(reports)]

@@ -41,6 +41,7 @@ class Syncer:
         self._tally = tally
         self._pacer = pacer
         self.sibling = Sibling(state, self._hand_over)
+        self.synced_elements = 0  # in all syncs so far
 
     def advance(self, due: bool) -> bool:
         """After a step: land what is in flight, and begin the next sync if it is `due`. False if it did not.
@@ -143,6 +144,7 @@ class Syncer:
             raise
         finally:
             if state.inflight.seq != unsent:
+                self.synced_elements += sum(state.layout.tensors[index].size for index in only or everything)
                 tally.clear([tensor for tensor in everything if tensor not in only] if only else [])
 
     def _note_time(self, began: float) -> None:

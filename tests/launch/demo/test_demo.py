@@ -35,7 +35,7 @@ def test_the_default_data_is_generated_and_raw_moves_what_the_summary_says_it_wo
     assert saving_in(output) == pytest.approx(1, abs=0.01)
     assert re.search(r"compute +encode +send +wait +merge +apply\nrank 0 .*\nrank 1 .*\nbroker ", output)
     assert re.search(r"waiting +[\d.]+ s", output)
-    assert re.search(r"round (\d+) of \1, loss", result.stderr)
+    assert re.search("100% done, loss", result.stderr)
     assert os.listdir(tmp_path) == ["syncline"]
 
 
@@ -49,7 +49,7 @@ def test_ctrl_c_exits_130_and_leaves_no_files(tmp_path):
     data = write_idx(tmp_path / "data", Dataset.generate(train=256, test=5))
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with started("demo", "-n", 1, "--data", data, "--epochs", 300, env=environment) as demo:
-        assert demo.stderr.readline().startswith("round ")
+        assert "% done" in demo.stderr.readline()
         demo.send_signal(signal.SIGINT)
         output, log = demo.communicate(timeout=60)
     assert demo.returncode == 130
