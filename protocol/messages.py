@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from .batches import Batches, Place, Stretches
 from .claim import Claim
 from .history import HistoryRows, Values
 from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
@@ -151,6 +152,7 @@ class Resume(Tagged):
     role: Role
     version: Version  # the newest that this worker has seen
     term: Count = 0  # in which it saw that
+    holds: Batches | None = None  # as in a Draw
 
 
 class Close(Request):
@@ -171,6 +173,25 @@ class Blocked(Request):
     sender: Count
     holds: Annotated[list[tuple[Count, Count]], Meta(max_length=10_000)] = []  # state and sender
     can_go_on: bool = False
+
+
+class Draw(Request):
+    """Asks for up to so many of a sampler's batches, from the places between `start` and `stop`.
+
+    One that `waits` gets none only when its loop is to end. Rounds go on without its sender meanwhile.
+    """
+
+    sender: Count
+    holds: Batches  # all that it has and that has not counted yet. Whatever else it was dealt goes back
+    batches: Count
+    batch_size: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    start: Place
+    stop: Place
+    waits: bool = False
+
+
+class Dealt(Request):
+    stretches: Stretches = ()
 
 
 class Look(Request):
@@ -382,6 +403,7 @@ class Push(Tagged):
     fragment: Fragment | None = None  # it waits for that part's turn
     samples: Amount | None = None  # those of `weight` that no earlier delta counted, if not all
     pace: Pace | None = None
+    batches: Batches | None = None  # of a sampler, that the steps behind `samples` trained
 
 
 class Skip(Tagged):
@@ -508,6 +530,7 @@ class Commit(Tagged):
     holds_back: bool = False  # its patch is lossy
     # Senders whose deltas `iso` only adds: no training follows to mend an overshoot.
     closing: list[Count] = []
+    batches: Batches | None = None  # of a sampler, that count from now on
     time: float = 0.0  # Unix time. This and the loss are for the history
     loss: float | None = None
 
@@ -618,6 +641,7 @@ Message = (
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
     | Note | AskHistory | HistoryPage
+    | Draw | Dealt
     | Recall | CopyHeld | Refilled
     | Logged | Order | Witnessed | Seal | Legacy | Staged | Inspected
 )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field, structs
 
+from ...protocol.batches import Batches, union
 from ...protocol.errors import UsageError
 from ...protocol.messages import (
     NO_VERSION,
@@ -46,6 +47,7 @@ class StateRecord(Struct):
     gaps: list[Gap] = []
     inherited: dict[int, int] = {}  # by term: the version with which its leader began
     history: StateHistory = field(default_factory=StateHistory)
+    position: Batches | None = None  # of the sampler: all that has counted
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
@@ -67,6 +69,9 @@ class StateRecord(Struct):
             self.gaps = []
         self.holds_back = entry.holds_back
         self.history.add(entry.version, entry.weight, entry.time, entry.loss)
+        if entry.batches:
+            earlier = self.position.stretches if self.position else ()
+            self.position = Batches(entry.batches.shuffle, union(earlier, entry.batches.stretches))
         for delta in entry.deltas:
             self._note(
                 Receipt(delta.sender, delta.seq, entry.version, share=delta.share, count=len(entry.deltas))

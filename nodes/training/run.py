@@ -28,6 +28,7 @@ from .auto_rule import choose_rule
 from .model import JoinedModel
 from .notes import Notes
 from .pacer import Pacer
+from .sampling.sampler import Feed, Sampler
 from .syncer import Syncer
 from .tally import Tally
 
@@ -72,6 +73,7 @@ class Run:
         self._settings = _settings
         self._tally = Tally()
         self._notes = Notes(_settings.address)
+        self._feed = Feed(_adapter, is_alone=_settings.address is None)
         self._process = os.getpid()
         self._phase = RunPhase.ALONE if _settings.address is None else RunPhase.UNSHAPED
         self._thread: ClientThread  # while JOINED
@@ -97,6 +99,16 @@ class Run:
         total = round(self._tally.merged, 9)
         return int(total) if total.is_integer() else total
 
+    def sampler(self, size: int, batch_size: int, *, epochs: int = 1, seed: int = 0) -> Sampler:
+        """Lists of indices below `size`, to iterate or to give a `DataLoader` as `batch_sampler`.
+
+        All workers together cover each epoch once, also across restarts. Call `step` after training on them.
+        """
+        if self._phase is RunPhase.CLOSED:
+            raise self._closed_error()
+        self._refuse_forked_child()
+        return self._feed.sampler(size, batch_size, epochs, seed)
+
     def step(self, samples: float = 1, loss: Any = None) -> bool:
         """Count one training step and sync if that is due. Returns True if it synced, or began to.
 
@@ -104,7 +116,7 @@ class Run:
         """
         if self._phase is RunPhase.CLOSED:
             raise self._closed_error()
-        self._tally.count(samples, loss)
+        is_last_batch = self._feed.step(self._tally.count(samples, loss))
         stopping = arrived = False
         arrived_at = 0.0
         if self._phase is RunPhase.JOINED or self._join_if_shaped():
@@ -121,6 +133,9 @@ class Run:
                 return False
             due, stopping, pending = self._adapter.any_replica(due, stopping, not arrived)
             arrived = not pending
+        if is_last_batch and not stopping and self._phase is RunPhase.JOINED:
+            self._syncer.flush()
+            return True
         if due or stopping or arrived:
             self._exit_if(stopping)
             if self._phase is RunPhase.JOINED:
@@ -250,6 +265,7 @@ class Run:
         if reason:
             rule = self._state.settings.rule
             log.info("auto: rule %s, since %s", describe(rule), reason if rule == defaults["rule"] else _KEPT)
+        self._feed.join(thread, self._state, self._syncer)
 
     # Syncing
 
@@ -281,6 +297,7 @@ class Run:
             return
         joined = self._phase is RunPhase.JOINED
         self._phase = RunPhase.CLOSED
+        self._feed.close(self._closed_error())
         if joined:
             self._on_drop.detach()
             self._notes.leave(self._state)

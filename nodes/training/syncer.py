@@ -64,6 +64,14 @@ class Syncer:
             self._land(can_go_on=False)
             self._push(can_go_on=False, occasion=Occasion.ASKED)
 
+    def flush(self) -> None:
+        """A sampler's loop has no more to train, so the run may be about to close."""
+        with self._model.visit():
+            self._push_the_rest(can_go_on=False)
+
+    def wait_for_batches(self, call: Steps[None]) -> None:
+        self._wait_for(call, can_go_on=False)
+
     def _land(self, can_go_on: bool) -> None:
         """Apply the sync that is in flight, waiting for it if need be."""
         base = self._state.base

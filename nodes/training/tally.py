@@ -23,13 +23,15 @@ class Tally:
         self._unsent: dict[int, float] = {}  # by tensor: earlier samples that left with other fragments only
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
 
-    def count(self, samples: Any, loss: Any) -> None:
+    def count(self, samples: Any, loss: Any) -> float:
+        """Returns the samples, as a number."""
         if type(samples) is not int or samples < 0:
             samples = _as_count(samples)
         if loss is not None:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
         self.samples += samples  # first, or an interrupt here would leave a delta of no weight
         self.steps += 1
+        return float(samples)
 
     @property
     def all_steps(self) -> int:

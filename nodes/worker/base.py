@@ -139,6 +139,8 @@ class Base:
         assert self.phase is SyncPhase.RESTING
         left = RemainderCopy() if self._left and not self._settings.codec.lossless else None
         synced = Synced(self._layout, self._settings, codec, self._local, list(self._replica.arrays), left)
+        if hand := self._transfers.inflight.hand:
+            push.batches = hand.send()
         delta = Delta(push, self._replica)
         allocate = None
         if overlap and self._settings.codec.lossless and self._layout.has_narrow:
@@ -247,6 +249,8 @@ class Base:
         self.phase = SyncPhase.RELOADING
         yield from self._transfers.catch_up(self._replica)
         if self._replica.version > self.version or not only_if_newer:
+            if hand := self._transfers.inflight.hand:
+                hand.discard_training()
             yield from self.load()
         self._rest()
 

@@ -1,16 +1,30 @@
 """One opening of a state, as the links see it: the delta and the fetches in flight, resent as needed."""
 
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 from msgspec import structs
 
 from ...protocol import messages as m
+from ...protocol.batches import Batches
 from ...protocol.errors import Error
 from .delta import Delta
 from .download import Download
 from .links import Links, state_lost
 
 _TINY_BYTES = 8192
+
+
+class BatchHolder(Protocol):
+    """A sampler's batches, which share the fate of the steps that trained them."""
+
+    def holds(self) -> Batches: ...
+
+    def send(self) -> Batches | None: ...
+
+    def settle(self, committed: bool) -> None: ...
+
+    def discard_training(self) -> None: ...
 
 
 class InFlight:
@@ -34,11 +48,13 @@ class InFlight:
         self.recall: Callable[[m.Recall], None] = lambda recall: None
         self.has_copy = False
         self.plan: m.SyncPlan | None = None
+        self.hand: BatchHolder | None = None
         self._downloads: list[Download] = []
         links.openings[sender] = self
 
     def resumption(self) -> m.Resume:
-        return m.Resume(self.state, self.sender, self.role, self.seen, self._seen_in)
+        holds = self.hand.holds() if self.hand else None
+        return m.Resume(self.state, self.sender, self.role, self.seen, self._seen_in, holds)
 
     def _see(self, version: int) -> None:
         if version > self.seen:
@@ -110,6 +126,10 @@ class InFlight:
         self.delta = None
         delta.receipt = receipt
         self._see(receipt.version)
+        if self.hand:
+            self.hand.settle(not receipt.error)
+            if receipt.error == m.STALE:  # the reload may come only after the loop has ended
+                self.hand.discard_training()
         if not receipt.error:
             delta.committed(receipt)
 

@@ -199,6 +199,10 @@ class ClientThread:
             raise
         return _unwrap(*outcome.pop())
 
+    def spawn(self, steps: Steps[None]) -> None:
+        """For a call that nobody waits for."""
+        self._submit(Call(steps, lambda *_: None, timed=False))
+
     def drop(self, state: OpenState) -> None:
         """For a finalizer, so on any thread."""
         if self._thread and os.getpid() == self._hello.pid:

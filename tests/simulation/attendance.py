@@ -18,6 +18,7 @@ class _Roll:
     excused: set = field(default_factory=set)  # whose delta was refused in this round
     passed_over: Counter = field(default_factory=Counter)  # by member: rounds since its last
     is_paced: bool = False  # `auto` has had a say, and its rounds need not wait
+    starved: set = field(default_factory=set)  # who has waited for a sampler's batches
 
 
 class Attendance:
@@ -35,6 +36,10 @@ class Attendance:
             self._waiting[push.sender] = push
         for roll in self._rolls.values():
             roll.is_paced |= push.sender in roll.pushes and is_paced(push)
+
+    def hear_of_a_wait_for_batches(self, sender):
+        for roll in self._rolls.values():
+            roll.starved.add(sender)
 
     def _settle(self, sender, seq):
         self._settled[sender] = seq
@@ -68,7 +73,7 @@ class Attendance:
             senders = {delta.sender for delta in entry.deltas}
             if roll.options.mode == "rounds":
                 self._require_everybody(roll, senders)
-            elif roll.options.staleness is not None:
+            elif roll.options.staleness is not None and not roll.starved:
                 _count(roll, senders)
 
     def _note_turns(self, commit):
@@ -78,7 +83,7 @@ class Attendance:
 
     def _require_everybody(self, roll, senders):
         """But for a worker whose fragment's turn has not come. That comes once in a cycle."""
-        absent = roll.pushes.keys() - senders - roll.excused
+        absent = roll.pushes.keys() - senders - roll.excused - roll.starved
         roll.excused.clear()
         roll.passed_over = Counter({sender: roll.passed_over[sender] + 1 for sender in absent})
         for sender in absent:
@@ -93,7 +98,7 @@ class Attendance:
 
     def _require_no_starving(self, entry):
         """A worker that stays about as far behind as it was is slow, not away."""
-        if isinstance(entry, m.Drop) and entry.receipt.error == m.STALE:
+        if isinstance(entry, m.Drop) and entry.receipt.text.endswith("versions behind"):
             lag = int(entry.receipt.text.split()[0])
             require(lag > 2 * self._lags.get(entry.receipt.sender, 0), "a slow worker is being starved")
             self._lags[entry.receipt.sender] = lag

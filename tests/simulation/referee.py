@@ -14,6 +14,7 @@ from syncline.protocol.frames import decode
 
 from .attendance import Attendance
 from .debts import Debt
+from .epochs import Epochs
 from .history import History, near, require
 from .lineage import Lineage
 from .shares import Shares
@@ -31,6 +32,7 @@ class Intent:
     codec: str = ""  # if it is not the state's
     tensors: set | None = None  # whose arrays `join` handed over
     samples: float | None = None  # those of `weight` that no earlier delta counted, if not all
+    indices: list | None = None  # of a sampler, that those samples were
     poisoned: bool = False
     version: int | None = None
 
@@ -50,6 +52,7 @@ class Referee:
         self._debts = {}  # by sender
         self._acknowledgeable = set()  # (sender, seq, version)
         self._attendance = Attendance(self._fired)
+        self.epochs = Epochs(self._fired)
         self._shares = defaultdict(partial(Shares, self._fired))  # by name
         self._states_of = {}  # by sender: its state's key
         self.stale = Counter()  # by sender
@@ -94,6 +97,8 @@ class Referee:
             self._attendance.hear(message)
             if history := self._by_key.get(self._states_of.get(message.sender)):
                 self._shares[history.name].hear(message)
+        elif isinstance(message, m.Draw) and message.waits:
+            self._attendance.hear_of_a_wait_for_batches(message.sender)
         elif isinstance(message, m.SyncPlan):
             self._fired["plan"] += 1
             self._fired["worker left behind"] += message.behind
@@ -185,6 +190,7 @@ class Referee:
         elif isinstance(entry, m.Refill):
             self._refill(self._by_key[entry.state], entry)
         elif isinstance(entry, m.Drop):
+            self._fired["delta of another's batches"] += "batches" in entry.receipt.text
             self._fired[f"delta dropped: {entry.receipt.error}"] += 1
             self.stale[entry.receipt.sender] += entry.receipt.error == m.STALE
         elif isinstance(entry, m.Remainder):
@@ -252,6 +258,7 @@ class Referee:
             self._acknowledgeable.add((counted.sender, counted.seq, commit.version))
             deltas.append(delta)
             intents.append(intent)
+        self.epochs.commit(commit, intents)
         syncs = {}
         for counted, push, delta in zip(commit.deltas, pushes, deltas, strict=True):
             if push.fetch:

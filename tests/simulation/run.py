@@ -30,6 +30,7 @@ from .history import require
 from .losses import FATES, Losses
 from .programs import NAMED_CODECS, STATE, User, drawn
 from .referee import Referee
+from .samplers import SamplingTrainer
 from .script import host_scripts
 from .trainers import Trainer, drawn_ways
 from .world import Worker, World
@@ -50,6 +51,7 @@ EXPECTED = [
     *("landing of some arrays", "damage found in a fragment", "round of several codecs"),
     *("plan", "worker left behind", "round that did not wait", "late delta", "shares below 1"),
     "closing delta under iso",
+    *("batches counted", "batches dealt again", "all epochs counted"),
     *("lost disk", "lost shard", "lost leader", *(f"host {fate}" for fate in FATES)),
     *("second lost host", "two shards lost at once", "host lost during a refill", "no copy left"),
     *("refill", "refill with gaps", "sync sent again", "entry that was never shown"),
@@ -88,6 +90,7 @@ class Run:
     def __init__(self, world, seed, trace, focus):
         self.world, self._clock, self.trace = world, world.clock, trace
         self.focus = focus
+        self._is_sampled = focus.get("sampler", not focus and seed % 4 == 3)
         self.numbers = np.random.default_rng(seed)
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
@@ -195,7 +198,8 @@ class Run:
         rank = list(self._programs).index(name)
         worker = self.workers[name] = Worker(self.world, name, rank=rank, run=self._launch)
         program = self._programs[name]
-        user = Trainer(self, worker) if program == "trainer" else User(self, worker)
+        trainer = SamplingTrainer if self._is_sampled else Trainer
+        user = (trainer if program == "trainer" else User)(self, worker)
         worker.follow(getattr(user, program)())
 
     def leaving(self, worker):
@@ -261,6 +265,7 @@ class Run:
         born = {name for name in referee.states if referee.version(name) >= 0}
         found = [auditor.do(auditor.core.newer(dict.fromkeys(born, -1)))]
         require(referee.version(STATE) >= 1, "nothing was ever trained")
+        referee.epochs.audit(self.world.brokers[0].core.shard.ledger)
         if self.world.directory:
             for broker in self.world.brokers.values():
                 broker.kill(power_cut=True)

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ class Script:
 
     def __init__(self, world, worker, after_call):
         self.core = worker.core
+        self._worker = worker
         self._world = world
         self._after_call = after_call
         self._wanted = SimpleQueue()
@@ -86,6 +88,9 @@ class Script:
         result = self.wait(steps)
         self._after_call()
         return result
+
+    def spawn(self, steps):
+        self._worker.call_at(0, partial(self._worker.start, steps))
 
     def close(self):
         return SimpleNamespace(result=lambda: self._has_ended or self.wait(self.core.close(cleanly=False)))

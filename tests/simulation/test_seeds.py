@@ -12,6 +12,7 @@ from simulation.disk import Disk
 from simulation.run import EXPECTED, simulate
 from syncline.nodes.broker import uplink
 from syncline.nodes.broker.leader import state as led_state
+from syncline.nodes.broker.leader.dealer import BatchDealer
 from syncline.nodes.broker.leader.log import Log
 from syncline.nodes.broker.leader.refilling import _Search
 from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
@@ -20,6 +21,8 @@ from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.broker.shard.state import ServedState
 from syncline.nodes.broker.succession import Succession
+from syncline.nodes.training.sampling.hand import Hand
+from syncline.nodes.training.sampling.lookahead import Lookahead
 from syncline.nodes.training.tally import Tally
 from syncline.nodes.worker import base
 from syncline.nodes.worker.download import Download
@@ -232,6 +235,33 @@ def a_sync_is_sent_again_although_the_copy_held_it(plant):
     )
 
 
+def any_delta_may_count_its_batches(plant):
+    def admit(original, dealer, push, now):
+        if not original(dealer, push, now):
+            dealer._offered[push.sender] = push.batches.stretches
+        return True
+
+    wrapped(plant, BatchDealer, "admit", admit)
+
+
+def what_is_fetched_ahead_counts_as_trained(plant):
+    plant(Lookahead, "_count", lambda lookahead, fitting, in_turn: len(lookahead.batches))
+
+
+def steps_that_a_reload_undid_still_count(plant):
+    plant(Hand, "discard_training", lambda hand: None)
+
+
+def loops_end_while_others_hold_batches(plant):
+    def end_loops(dealer):
+        for draw, _ in list(dealer._draws.values()):
+            dealer._answer(draw, ())
+
+    plant(BatchDealer, "_end_loops", end_loops)
+
+
+_SAMPLED = {"sampler": True, "users": "fragments", "mixed": False}
+_OFTEN_STALE = {"mode": "async", "staleness": None, "ways": {"every": 2, "overlap": True}, "stale rounds": 1}
 _LOST_DISKS = {"lost disks": True}
 _CUT_OFF_LEADER = _LOST_DISKS | {"victim": "leader", "fate": "is cut off from the shards"}
 _FRAGMENTS = {"users": "fragments", "mixed": False, "mode": "rounds", "grace": ENDLESS_GRACE}
@@ -289,6 +319,10 @@ BUGS = {
     ),
     a_lost_sync_is_not_sent_again: ("survivor's sync was lost", _LOST_DISKS),
     a_sync_is_sent_again_although_the_copy_held_it: ("not what a refill lost", _LOST_DISKS),
+    any_delta_may_count_its_batches: ("counted twice in an epoch", _SAMPLED | {"fault": "partition"}),
+    what_is_fetched_ahead_counts_as_trained: ("not what the version's deltas trained", _SAMPLED),
+    steps_that_a_reload_undid_still_count: ("not what the version's deltas", _SAMPLED | _OFTEN_STALE),
+    loops_end_while_others_hold_batches: ("a sample had not counted", _SAMPLED),
     damage_is_not_mended: ("what is still unsent", _LOSSY_FRAGMENTS),
 }
 

@@ -89,10 +89,10 @@ class Trainer:
         for _ in range(random.randint(1, _STEPS_AFTER_HEALING)):
             self._step(joined, model, seconds)
 
-    def _step(self, joined, model, seconds):
+    def _step(self, joined, model, seconds, samples=None):
         self._script.wait(seconds)
         model.train(drawn(self._run.numbers))
-        self._samples += (samples := self._random.randint(1, 9))
+        self._samples += (samples := samples or self._random.randint(1, 9))
         try:
             joined.step(samples)
             if self._random.random() < 0.06:
@@ -123,6 +123,7 @@ class Trainer:
         intent = Intent(since or _UNCOUNTED, trained=self._model.trained, codec=how["codec"])
         intent.tensors = set(arrays)
         intent.samples = self._samples - self._samples_counted
+        intent.indices = self._unsent_indices()
         seq = self._state.inflight.seq
         try:
             return (yield from sync(arrays, weight, self._referee.intend(intent), **how))
@@ -130,6 +131,9 @@ class Trainer:
             if self._state.inflight.seq != seq:
                 self._samples_sent |= dict.fromkeys(arrays, self._samples)
                 self._samples_counted = self._samples
+
+    def _unsent_indices(self):
+        return None
 
     def _land(self, land, arrays, only=None):
         is_partial = len(arrays) < len(self._model.arrays)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from ....protocol.messages import Blocked, Done
@@ -12,11 +12,17 @@ from .state import LedState
 _LOOK_SECONDS = 0.02
 
 
+class _Goal(Enum):
+    ROUND = auto()
+    END = auto()
+    BATCHES = auto()  # of a sampler, that others hold
+
+
 class _Wait(NamedTuple):
-    """What some workers of a state wait for: its open round, or its end."""
+    """What some workers of a state wait for."""
 
     state: LedState
-    is_end: bool
+    goal: _Goal
 
 
 class Remedy(IntEnum):
@@ -26,6 +32,7 @@ class Remedy(IntEnum):
     GO_ON = auto()  # a worker trains on, and lands its sync later
     SKIP = auto()  # the rounds go on without a member, until it pushes
     END_WITHOUT = auto()  # the others finish without a member
+    OUTWAIT = auto()  # the dealer takes back what a silent member holds, in its own time
 
 
 class _Edge(NamedTuple):
@@ -38,9 +45,11 @@ class _Edge(NamedTuple):
 
     @property
     def remedy(self) -> Remedy:
-        if self.blocked.can_go_on and self.behind.is_end:
+        if self.blocked.can_go_on and self.behind.goal is _Goal.END:
             return Remedy.FLUSH
-        if self.wait.is_end:
+        if self.wait.goal is _Goal.BATCHES:
+            return Remedy.OUTWAIT
+        if self.wait.goal is _Goal.END:
             return Remedy.END_WITHOUT
         # A second run on one state is most likely left over, and will never push.
         return Remedy.GO_ON if self.blocked.can_go_on and self.behind != self.wait else Remedy.SKIP
@@ -82,26 +91,37 @@ class Deadlocks:
     def _edges(self) -> Iterator[_Edge]:
         awaited: dict[int, set[int]] = {}
         for sender, (own, blocked) in self._blocked.items():
-            behind = _Wait(own, sender in own.roster.finishing)
-            if not (behind.is_end or sender in own.schedule.held):
+            if (goal := _goal_of(own, sender)) is None:
                 continue
+            behind = _Wait(own, goal)
             for key, member in blocked.holds:
                 if (state := self._states.get(key)) is None:
                     continue
                 if key not in awaited:
                     awaited[key] = set(state.schedule.awaited() if state.schedule.held else ())
                 if member in awaited[key]:
-                    yield _Edge(_Wait(state, False), member, behind, blocked)
+                    yield _Edge(_Wait(state, _Goal.ROUND), member, behind, blocked)
                 if state.roster.holds_up_the_end(member):
-                    yield _Edge(_Wait(state, True), member, behind, blocked)
+                    yield _Edge(_Wait(state, _Goal.END), member, behind, blocked)
+                if state.dealer.holds_up_a_loop(member):
+                    yield _Edge(_Wait(state, _Goal.BATCHES), member, behind, blocked)
 
     def _break(self, edge: _Edge) -> None:
         if edge.remedy is Remedy.SKIP:
             edge.wait.state.schedule.go_on_without(edge.member)
         elif edge.remedy is Remedy.END_WITHOUT:
             edge.wait.state.roster.passed_over.add(edge.member)
-        elif self._blocked.pop(edge.blocked.sender, None):
+        elif edge.remedy is not Remedy.OUTWAIT and edge.blocked.sender in self._blocked:
+            self.forget(edge.blocked.sender)
             edge.behind.state.roster.tell(edge.blocked.sender, Done(edge.blocked.request))
+
+
+def _goal_of(state: LedState, sender: int) -> _Goal | None:
+    if sender in state.roster.finishing:
+        return _Goal.END
+    if sender in state.schedule.held:
+        return _Goal.ROUND
+    return _Goal.BATCHES if state.dealer.is_waiting(sender) else None
 
 
 def _in_circles(edges: list[_Edge]) -> list[_Edge]:

@@ -34,7 +34,7 @@ OPERATORS = 32  # so many clients for `status` and `stop` are admitted, however 
 _REMEMBERED_TOTALS = 4096
 _TILED_REVISION = 2
 
-_FromSender = m.Push | m.Fetch | m.Skip | m.Blocked | m.CopyHeld | m.Finish | m.Close
+_FromSender = m.Push | m.Fetch | m.Draw | m.Skip | m.Blocked | m.CopyHeld | m.Finish | m.Close
 
 
 @dataclass
@@ -239,6 +239,11 @@ class Leader:
         elif isinstance(message, m.Fetch):
             _check_fetch(state.layout, message)
             self.log.order(m.Order(None, [m.Serve(client.peer.hello.client, state.key, message)]))
+        elif isinstance(message, m.Draw):
+            if sender.id not in state.record.members:
+                return self._reply(client.peer, m.Dealt(message.request))
+            state.dealer.draw(message, self._host.now())
+            state.advance()
         elif isinstance(message, m.Skip):
             state.skip(sender.id)
         elif isinstance(message, m.Blocked):
@@ -319,6 +324,8 @@ class Leader:
         elif resume.role != "observer" and resume.sender not in state.record.receipts:
             problem = "This worker was away so long that the broker forgot it"
         else:
+            if resume.holds:
+                state.dealer.declare(resume.sender, resume.holds, self._host.now())
             return self._attach(client, state, resume.sender, resume.role)
         self._reply_soon(client.peer, m.Lost(resume.sender, problem))
 

@@ -50,11 +50,9 @@ class Schedule:
         self.held[sender] = held
         if held.fragment or held.patience < math.inf:
             self.cycle = held.fragment.count if held.fragment else 1
+        self.await_again(sender)
         if member := self.members.get(sender):
-            if member.idle:
-                member.clock = max(member.clock, self._slowest_clock())
             member.weight = held.weight
-            member.idle = False
 
     def withdraw(self, sender: int) -> None:
         del self.held[sender]
@@ -88,6 +86,11 @@ class Schedule:
 
     def go_on_without(self, sender: int) -> None:
         self.members[sender].idle = True
+
+    def await_again(self, sender: int) -> None:
+        if (member := self.members.get(sender)) and member.idle:
+            member.clock = max(member.clock, self._slowest_clock())
+            member.idle = False
 
     def _give_up_on_awaited(self) -> None:
         for sender in list(self.awaited()):
@@ -170,6 +173,11 @@ class Rounds(Schedule):
     def go_on_without(self, sender: int) -> None:
         super().go_on_without(sender)
         self._stop_awaiting(sender)
+
+    def await_again(self, sender: int) -> None:
+        super().await_again(sender)
+        if sender in self.members and sender not in self.held and sender not in self._behind:
+            self._missing.add(sender)
 
     def _stop_awaiting(self, sender: int) -> None:
         self._missing.discard(sender)

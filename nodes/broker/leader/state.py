@@ -31,6 +31,7 @@ from ....protocol.messages import (
 )
 from ....runtime.host import Host
 from ....runtime.options import resolve
+from .dealer import BatchDealer
 from .ending import ExactEnding
 from .log import Log
 from .planner import Planner
@@ -81,6 +82,7 @@ class LedState:
         self.roster = Roster(
             key, log, host, liveness, returns_end, self.settings, self.schedule, self._changed
         )
+        self.dealer = BatchDealer(self.record, self.roster, self.schedule, max(self.settings.grace, liveness))
         self.ending = ExactEnding(key, log, host, self.layout.spans, self._commit_last)
         self.refilling = Refilling(key, log, host, self.layout, self.roster, self._refilled)
         self.was_pushed = False  # since this leader began, by something other than a sync
@@ -232,6 +234,8 @@ class LedState:
             self._commit([{sender: 1.0}], max(first, self.record.version + 1))
             if was_hollow:
                 self._refilled()
+        elif not self.dealer.admit(push, self._host.now()):
+            self._refuse(sender, STALE, "of batches that were dealt to another worker meanwhile")
         else:
             self._warn_if_passed_over(sender)
             offer.whole_since = now = self._host.now()
@@ -291,6 +295,7 @@ class LedState:
             commit = Commit(self.key, version, weight, replace, deltas, holds_back, closing)
             commit.time = self._host.unix_time()
             commit.loss = _mean_loss(pushes)
+            commit.batches = self.dealer.count(shares)
             self._log.append(commit, serves if shares is versions[-1] else None)
             for push in pushes:
                 self._answer(push, self.record.receipts[push.sender])
@@ -324,12 +329,14 @@ class LedState:
         """Commit what is due, set the next alarm, and release those who have finished."""
         now = self._host.now()
         self.refilling.advance(ask=False)
+        self.dealer.advance(now, self._offers)
         if not self.roster.shortfall() and not self.record.hollow:
             if self._gated:
                 self._gated = False
                 self.schedule.restart_grace(now)
             if versions := self.schedule.due(now):
                 self._commit(versions, self.record.version + 1)
+                self.dealer.advance(now, self._offers)
             if (deadline := self.schedule.deadline()) < self._alarm:
                 self._alarm = deadline
                 self._host.call_at(deadline, self._ring)
@@ -340,6 +347,8 @@ class LedState:
         done = self.roster.releasable(now, deltas_coming=bool(self._offers))
         if (done or self.roster.is_deserted) and not self.ending.make_exact():
             return
+        if done and not self.roster.stopping and (warning := self.dealer.uncounted()):
+            self.roster.tell(done[0], Notice(warning))
         for sender in [*done, *self.roster.waiting_for_nobody()]:
             self.roster.release(sender)
 
