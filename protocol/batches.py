@@ -7,8 +7,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from .layout import Count
-
 END = 2**62  # of every order
 
 Place = Annotated[int, Meta(ge=0, le=END)]
@@ -20,7 +18,7 @@ class Shuffle(Struct, frozen=True, array_like=True):
     """What fixes the order of every epoch."""
 
     size: Annotated[int, Meta(ge=1, le=END)]
-    seed: Count
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
     def after(self, start: int, batches: int, batch_size: int) -> int:
         """Where so many batches end. None crosses from one epoch into the next."""

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from .batches import Batches
+
 _Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _KIN = 1 << 16  # ids are 62 random bits, so no two come this close by chance
 
@@ -15,6 +17,7 @@ class CopyLabel(Struct, frozen=True):
     weight: float
     written: Annotated[float, Meta(ge=0, le=1e11)]  # seconds since 1970, by its host's clock
     script: str
+    position: Batches | None = None  # of the sampler, at this version or a little before
 
 
 def are_kin(state: int, other: int) -> bool:

@@ -192,6 +192,8 @@ class Draw(Request):
 
 class Dealt(Request):
     stretches: Stretches = ()
+    counted: Stretches = ()  # the first stretches of the position, for a worker's copy
+    version: Version = NO_VERSION  # in which they had counted
 
 
 class Look(Request):

@@ -186,6 +186,7 @@ class Survivors:
                     states[key].history = self._ledger.states[self.reached[name][0]].history.until(
                         copy.label.version
                     )
+                states[key].position = copy.label.position
                 own = _arrays_from_copy(copy)
             else:
                 old = self.reached[name][0]

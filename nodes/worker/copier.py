@@ -118,8 +118,10 @@ class Copier:
         replica = max(state.replicas, key=lambda each: each.whole_version, default=None)
         if replica and replica.whole_version > kept.version:
             script = os.fsencode(" ".join(sys.argv[:1])).decode(errors="replace")
+            version = replica.whole_version
+            position = state.inflight.hand.position_at(version) if state.inflight.hand else None
             label = CopyLabel(
-                state.name, state.inflight.state, replica.whole_version, replica.weight, time.time(), script
+                state.name, state.inflight.state, version, replica.weight, time.time(), script, position
             )
             kept.queued += 1
             self._jobs.put(partial(self._write, kept, label, state.definition, replica.lend(), min_age))

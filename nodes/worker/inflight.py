@@ -26,6 +26,8 @@ class BatchHolder(Protocol):
 
     def discard_training(self) -> None: ...
 
+    def position_at(self, version: int) -> Batches | None: ...
+
 
 class InFlight:
     """Owns one delta at most, and the fetches. All are sent again on a new link, until they are answered."""

@@ -11,6 +11,8 @@ from ..ledger import StateRecord
 from .roster import Roster
 from .rounds import Schedule
 
+_MOST_STRETCHES_TOLD = 32
+
 
 @dataclass
 class _KnownHand:
@@ -42,11 +44,15 @@ class BatchDealer:
         """From the ledger's position, with every hand void."""
         position = self._record.position
         self._shuffle = position.shuffle if position else None
-        self._free = without(((0, END),), position.stretches if position else ())
+        self._free = without(((0, END),), self._counted)
         self._offered: dict[int, Stretches] = {}  # by sender, in a delta that is held
         self._ended_at = 0  # the furthest that a loop was told it had reached
         for hand in self._hands.values():
             hand.stretches = ()
+
+    @property
+    def _counted(self) -> Stretches:
+        return self._record.position.stretches if self._record.position else ()
 
     # Hands
 
@@ -191,7 +197,8 @@ class BatchDealer:
 
     def _answer(self, draw: Draw, dealt: Stretches) -> None:
         self._unpark(draw.sender)
-        self._roster.tell(draw.sender, Dealt(draw.request, dealt))
+        told = self._counted[:_MOST_STRETCHES_TOLD]
+        self._roster.tell(draw.sender, Dealt(draw.request, dealt, told, self._record.version))
 
     def _unpark(self, sender: int) -> None:
         if self.is_waiting(sender):
@@ -213,8 +220,7 @@ class BatchDealer:
 
     def uncounted(self) -> str | None:
         """A warning, if loops have ended although some of their batches never counted."""
-        counted = self._record.position.stretches if self._record.position else ()
-        if not (missing := samples_in(without(((0, self._ended_at),), counted))):
+        if not (missing := samples_in(without(((0, self._ended_at),), self._counted))):
             return None
         return (
             f"{missing} samples of the sampler of state {self._record.name!r} did not count: a worker was "

@@ -3,6 +3,7 @@
 import threading
 
 from ....protocol.batches import Batches, Shuffle, Stretch, Stretches, common, samples_in, union
+from ....protocol.messages import NO_VERSION
 from .lookahead import Lookahead
 
 _FEWEST_BATCHES = 2  # so that one is left to train while the next are asked for
@@ -26,6 +27,7 @@ class Hand:
         self._low = 0  # with so few samples in stock, it is time to ask for more; 0 once there were none
         self._drawn = 0  # batches, since the last delta left
         self._drawn_before = 0  # in that delta's time
+        self._positions: dict[int, Stretches] = {}  # by version, as the leader has told them
 
     # The loop
 
@@ -107,3 +109,21 @@ class Hand:
         """The model was overwritten. What is fetched ahead cannot be called back, and is still trained."""
         with self._lock:
             self._stock = self._trained = ()
+            self._positions = {}  # a rollback may have undone them
+
+    # For the worker's copy of the state
+
+    def note_position(self, version: int, counted: Stretches, base: int) -> None:
+        with self._lock:
+            self._positions[version] = counted
+            oldest = self._newest_told(base)
+            self._positions = {told: each for told, each in self._positions.items() if told >= oldest}
+
+    def position_at(self, version: int) -> Batches | None:
+        """It may lack the last round's batches, but has none that this version lacks."""
+        with self._lock:
+            counted = self._positions.get(self._newest_told(version))
+            return Batches(self.shuffle, counted) if counted else None
+
+    def _newest_told(self, version: int) -> int:
+        return max((told for told in self._positions if told <= version), default=NO_VERSION)

@@ -78,3 +78,4 @@ class Supply:
         draw = Draw(request, inflight.sender, self._hand.holds(), batches, batch_size, start, stop, waits)
         dealt = yield from self._links.request(draw, Dealt, inflight, _WAITING if waits else None)
         self._hand.add(dealt.stretches)
+        self._hand.note_position(dealt.version, dealt.counted, self._state.base.version)

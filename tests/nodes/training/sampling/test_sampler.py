@@ -3,6 +3,7 @@
 import logging
 import tracemalloc
 from itertools import islice
+from queue import Queue
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from support.joining import eventually, in_background, serving, together
 from support.loaders import prefetched, steps_of
 
 import syncline
+from syncline.nodes.broker.archive import Survivors
+from syncline.nodes.copies import copies_in, parse_copy
 
 SIZE = 103
 COUNTING = {"rule": "sum", "codec": "raw", "grace": 10_000}  # so that a wait for the grace is a failure
@@ -148,6 +151,40 @@ def test_the_position_outlives_the_broker_and_unsynced_steps_are_dealt_again(tmp
         raise KeyError
     with serving(tmp_path) as hub, hub.join(counter()) as run:
         assert list(run.sampler(SIZE, 4)) == undisturbed()[10:]
+
+
+def test_a_state_that_is_rebuilt_from_a_workers_copy_skips_nothing_and_repeats_little(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SYNCLINE_COPIES", str(tmp_path / "copies"))
+    with hub.join(model := counter(), every=3, **COUNTING) as run:
+        for step in islice(run.sampler(SIZE, 4, epochs=9), 30):
+            train(run, model, step)
+    (path,) = copies_in(tmp_path / "copies")
+    Survivors([]).rebuild(tmp_path / "rebuilt", {"model": 1}, {"model": parse_copy(path.read_bytes(), path)})
+    with serving(tmp_path / "rebuilt") as heir, heir.join(counter()) as run:
+        first = next(iter(run.sampler(SIZE, 4, epochs=9)))
+    assert 24 <= undisturbed(epochs=9).index(first) <= 30
+
+
+def test_a_loader_that_draws_on_a_thread_of_its_own_is_counted_by_its_samples(hub):
+    def load(sampler, queue):
+        for batch in sampler:
+            queue.put(batch)
+        queue.put(None)
+
+    with hub.join(model := counter(), every=3, **COUNTING) as run:
+        loaded = in_background(load, run.sampler(SIZE, 4), queue := Queue(5))
+        for _ in range(7):
+            train(run, model, queue.get() + queue.get())
+        eventually(queue.full)
+    queue.get()
+    assert isinstance(loaded.exception(timeout=60), syncline.UsageError)
+    with hub.join(model := counter()) as run:
+        loaded = in_background(load, run.sampler(SIZE, 4), queue := Queue(5))
+        for step in iter(queue.get, None):
+            train(run, model, step)
+    assert counts_in(model) == {1} and loaded.result(timeout=60) is None
 
 
 @pytest.mark.parametrize(
