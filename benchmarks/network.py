@@ -99,8 +99,8 @@ class Network:
             else:
                 self._lay_cables()
             self._connect()
-            if self.bits_per_second:
-                self._shape()
+            for host in range(self.hosts) if self.bits_per_second else ():
+                self.set_rate(host, self.bits_per_second)
             if self.cubic:
                 self._use_cubic()
             self._partitioned = None
@@ -123,6 +123,13 @@ class Network:
 
     def heal(self, host):
         self._cut_off((self._partitioned or set()) - {host})
+
+    def set_rate(self, host, bits_per_second):
+        """Of one host's link, at any time."""
+        burst = max(MIN_BURST_BYTES, int(bits_per_second / 8 * BURST_SECONDS))
+        bucket = f"root tbf rate {bits_per_second:.0f}bit burst {burst} latency {QUEUE_MS}ms"
+        for namespace, device in [(self._switch, f"port{host}"), (self._hosts[host], "eth0")]:
+            namespace.run(["tc", "-batch", "-"], [f"qdisc replace dev {device} {bucket}"])
 
     def shape_by_packet(self, host, bits_per_second):
         """Sets a host's link to a rate so low that batches of segments would hide it from small messages."""
@@ -197,12 +204,3 @@ class Network:
         for host in self._hosts:
             host.run(["sh"], ["echo reno > /proc/sys/net/ipv4/tcp_congestion_control"])
             host.run(["ip", "-batch", "-"], ["route replace 10.77.0.0/24 dev eth0 congctl cubic"])
-
-    def _shape(self):
-        burst = max(MIN_BURST_BYTES, int(self.bits_per_second / 8 * BURST_SECONDS))
-        bucket = f"root tbf rate {self.bits_per_second}bit burst {burst} latency {QUEUE_MS}ms"
-        self._switch.run(
-            ["tc", "-batch", "-"], [f"qdisc add dev port{i} {bucket}" for i in range(self.hosts)]
-        )
-        for host in self._hosts:
-            host.run(["tc", "-batch", "-"], [f"qdisc add dev eth0 {bucket}"])

@@ -1,6 +1,6 @@
 """Take hosts away from `syncline run` for good, one after another, and time each stall. Needs root.
 
-    python benchmarks/soak_hosts.py [--silent] [--megabytes 25] [--rate 1gbit] [--seed 0] [--join auto=True]
+    python benchmarks/soak_hosts.py [--silent] [--megabytes 25] [--rate 1gbit] [--seed 0] [--join rule=None]
 
 Four hosts with an sshd each train with no pause between rounds. The launcher's machine is one of them, has
 rank 1, and is the last that is left. docs/reliability.md has the figures.
@@ -110,7 +110,11 @@ def main():
                 run.wait(HANG_SECONDS)
         print(without_versions(log), file=sys.stderr)
         print(*re.findall(r"rank \d+ ends .*", log.read_text()), sep="\n")
-        sys.exit(1 if run.returncode is None else run.returncode)
+        if run.returncode != 0:
+            sys.exit("The run did not finish.")
+        is_sum = not any(word.startswith("rule=") for word in arguments.join)
+        if is_sum and float(re.findall(r"rank 1 ends .* off by (\S+)", log.read_text())[0]) >= 0.5:
+            sys.exit("The survivor lost a step.")
 
 
 if __name__ == "__main__":

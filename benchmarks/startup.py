@@ -33,7 +33,7 @@ print("sum", model["w"].mean())
 
 def time_launch(desk):
     """Seconds until every worker has begun its first step, and until each has the first version."""
-    argv = ["syncline", "run", "--hosts", ",".join(WORKERS), "--copy", "train.py"]
+    argv = ["syncline", "run", "--hosts", ",".join(["localhost:0", *WORKERS]), "--copy", "train.py"]
     started = time.time()
     result = subprocess.run(desk.command(argv, f"{HOME}/job"), capture_output=True, text=True, timeout=120)
     if result.returncode or result.stdout.count(f"sum {len(WORKERS)}.0") != len(WORKERS):

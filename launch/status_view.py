@@ -149,12 +149,12 @@ def _worker_table(workers: list[WorkerStatus], awaited: set[str]) -> Table:
 
 
 def _shard_table(status: Status) -> Table:
-    table = _table(["address", "shard", "link"], ["sent", "received"])
+    table = _table(["address", "shard", "link", "host"], ["sent", "received"])
     for shard in status.shards:
         trouble = "DOWN" if not shard.up else "UNREACHED" if shard.unreached_by else None
         link = Text(trouble, "bold red") if trouble else Text("up")
         traffic = show_bytes(shard.bytes_sent), show_bytes(shard.bytes_received)
-        table.add_row(_text(shard.address), str(shard.index), link, *traffic)
+        table.add_row(_text(shard.address), str(shard.index), link, _text(shard.host), *traffic)
     return table
 
 

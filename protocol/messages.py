@@ -76,6 +76,7 @@ class Welcome(Tagged):
     claim: Claim | None = None  # the Hello's, as granted
     term: Count = 0  # the leader's. It rises when a leader is replaced
     leader: Label = ""  # from a further shard: where it reaches that leader
+    home: str = ""  # the leader's own name for its address. It changes when the leader is moved
     sealing: bool = False  # from a leader's heir, which asks for a `Legacy`
 
 
@@ -489,6 +490,14 @@ class Enrol(Tagged):
     store: str
 
 
+class Placed(Tagged):
+    """A shard serves on this machine from now on. It changes no version."""
+
+    shard: Count
+    host: str
+    address: str
+
+
 class Create(Tagged):
     state: Count
     name: str
@@ -575,7 +584,10 @@ class Refill(Tagged):
     time: float = 0.0
 
 
-Entry = Found | Enrol | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill | Noted
+Entry = (
+    Found | Enrol | Placed | Create | Discard | Join | Leave
+    | Commit | Remainder | Drop | Evict | Refill | Noted
+)  # fmt: skip
 
 
 class Logged(Tagged):

@@ -56,6 +56,7 @@ class ShardStatus(Struct):
     bytes_sent: int
     bytes_received: int
     unreached_by: list[str] = []  # the workers that dial it in vain, although they reach the leader
+    host: str = ""  # the machine on which the log places it, by its own name
 
 
 class Status(Struct):

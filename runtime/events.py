@@ -51,6 +51,12 @@ class Seated(Struct, tag=True):
     index: int
 
 
+class Uploads(Struct, tag=True):
+    """From a leader: how long the slowest worker's recent deltas took to reach all their shards."""
+
+    seconds: float
+
+
 class LogLine(Struct, tag=True):
     level: int
     text: bytes
@@ -74,6 +80,7 @@ ProcessEvent = (
     | Stopping
     | StopDone
     | Seated
+    | Uploads
     | Custody
     | LogLine
     | BrokerMissed

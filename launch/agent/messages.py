@@ -49,6 +49,14 @@ class ProbeAddress(Struct, frozen=True):
     secret: str
 
 
+class Pulled(Struct):
+    """In bits a second."""
+
+    rates: list[float]  # from each source
+    sent: float  # meanwhile, by all programs, on the network device that received most
+    received: float
+
+
 class CopiesPlace(Struct):
     """Where a worker leaves its copies."""
 
@@ -123,7 +131,7 @@ class OwnNumber(AgentOrder):
 
 
 class Pull(AgentOrder):
-    """Answers the bits a second that come from each source."""
+    """Answers a `Pulled`."""
 
     sources: list[ProbeAddress]
     least_seconds: float

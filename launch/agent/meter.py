@@ -10,10 +10,11 @@ import socket
 import struct
 import time
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from ...protocol.errors import UnreachableError
-from .messages import ProbeAddress, Pull
+from .messages import ProbeAddress, Pull, Pulled
 
 # Neither end waits or sends for longer than this, whatever the other does.
 LIMIT_SECONDS = 4.0
@@ -44,8 +45,8 @@ def send_zeros(caller: socket.socket, secret: str) -> None:
             caller.sendall(bytes(_REQUEST.unpack(request)[0] * PACKET_BYTES))
 
 
-def pull(order: Pull) -> list[float]:
-    """Bits a second from each source, all at once, over the later half of the time that it takes."""
+def pull(order: Pull) -> Pulled:
+    """From all sources at once, over the later half of the time that it takes."""
     with selectors.DefaultSelector() as selector, ExitStack() as stack:
         called_at = time.monotonic()
         connections = [stack.enter_context(_call(source)) for source in order.sources]
@@ -64,11 +65,32 @@ def pull(order: Pull) -> list[float]:
         half = order.least_seconds / 2
         _rates(selector, streams, start + half)
         while True:
+            counted_at = time.monotonic()
+            before = _device_bytes()
             rates = _rates(selector, streams, start + 2 * half)
             counts = half > SLOW_START_ROUND_TRIPS * round_trip and sum(rates) * half > 8 * ENOUGH_BYTES
             if counts or 2 * half >= order.most_seconds:
-                return rates
+                return Pulled(rates, *_carried(before, counted_at))
             half *= 2
+
+
+def _device_bytes() -> dict[str, tuple[int, int]]:
+    """Sent and received so far. Empty where the system does not tell."""
+    with suppress(OSError, ValueError, IndexError):
+        rows = [line.rpartition(":") for line in Path("/proc/net/dev").read_text("latin-1").splitlines()[2:]]
+        devices = {name.strip(): counts.split() for name, _, counts in rows}
+        return {name: (int(counts[8]), int(counts[0])) for name, counts in devices.items() if name != "lo"}
+    return {}
+
+
+def _carried(before: dict[str, tuple[int, int]], since: float) -> tuple[float, float]:
+    after = _device_bytes()
+    seconds = time.monotonic() - since
+    moved = [
+        (after[name][0] - before[name][0], after[name][1] - before[name][1]) for name in after.keys() & before
+    ]
+    sent, received = max(moved, key=lambda counts: counts[1], default=(0, 0))
+    return 8 * sent / seconds, 8 * received / seconds
 
 
 def _call(source: ProbeAddress) -> socket.socket:

@@ -56,6 +56,7 @@ def broker(
         ),
     ] = None,
     term: Annotated[int, typer.Option(min=0, max=2**62, hidden=True)] = 0,  # the launcher's
+    used: Annotated[bool, typer.Option("--used", hidden=True)] = False,  # likewise
     announce_port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="PORT", help="The port for hints; 0 takes a free one.")
     ] = 0,
@@ -78,7 +79,7 @@ def broker(
     ] = Limits.staged_memory_bytes,
 ) -> None:
     """Serve states until SIGTERM, Ctrl-C or `syncline stop`."""
-    from ...nodes.broker.service import Broker, make_heir
+    from ...nodes.broker.service import Broker, expect_store, make_heir
     from .daemon import serve
 
     if metrics and leader:
@@ -107,4 +108,6 @@ def broker(
     )
     if replace is not None:
         make_heir(server, replace, term)
+    if used:
+        expect_store(server)
     serve(server, metrics)

@@ -17,6 +17,7 @@ logger = logging.getLogger("syncline")
 
 # A worker costs a descriptor for each link, and the usual soft limit is 1,024.
 OPEN_FILES = 65_536
+STANDING_SECONDS = 0.1  # a worker that has not been reported cannot stand in for a lost leader's shard
 
 
 def serve(broker: Broker, metrics: str | None) -> None:
@@ -81,7 +82,7 @@ async def _report_standing(broker: Broker) -> None:
             if told.get(type(event)) != event:
                 told[type(event)] = event
                 tell_launcher(event)
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(STANDING_SECONDS)
 
 
 async def _report_a_stop(broker: Broker) -> None:

@@ -25,6 +25,7 @@ _LAUNCHERS_OPTIONS = {
     "advertise",
     "replace",
     "term",
+    "used",
 }
 _LAUNCHERS_VARIABLES = re.compile(r"SYNCLINE_(BROKER|KEY|RUN|RANK|LOCAL_RANK|WORLD_SIZE)")
 
@@ -63,6 +64,7 @@ def make_plan(flags: Flags) -> Plan:
     words = ["-m", *flags.command] if flags.module and flags.command else flags.command or []
     return Plan(
         hosts=[host for host in hosts if host.slots or flags.broker is None],
+        may_lead_elsewhere=_may_lead_elsewhere(flags, in_slurm),
         command=list(map(os.fsencode, words)),
         environment=dict(map(_variable, flags.env or [])),
         slurm=in_slurm,
@@ -140,7 +142,22 @@ def _with_leader_first(hosts: list[HostEntry], flags: Flags, in_slurm: bool) -> 
         raise UsageError(f"{leader.name} is to hold no shard, but the broker is one. Give --broker-host.")
     if flags.advertise is not None:
         leader = structs.replace(leader, address=check_address(flags.advertise))
+    if _is_known_by_address(flags):
+        leader = structs.replace(leader, shard=True)
+    elif len(others) == len(hosts) and _may_lead_elsewhere(flags, in_slurm):  # this machine only launches
+        leader = structs.replace(leader, shard=False)
     return [leader, *others]
+
+
+def _is_known_by_address(flags: Flags) -> bool:
+    """Whether others will look for the broker where it starts."""
+    has_metrics = any(_broker_option(text).startswith("--metrics=") for text in flags.broker_option or [])
+    return flags.advertise is not None or has_metrics
+
+
+def _may_lead_elsewhere(flags: Flags, in_slurm: bool) -> bool:
+    is_placed = flags.broker_host is not None or flags.port or flags.tunnel or flags.shards or in_slurm
+    return not (is_placed or _is_known_by_address(flags))
 
 
 def _find(hosts: list[HostEntry], wanted: HostEntry) -> HostEntry | None:

@@ -28,7 +28,8 @@ Key = Annotated[
     Path | None, typer.Option(metavar="FILE", help="That broker's key, if --broker is a bare address.")
 ]
 BrokerHostOption = Annotated[
-    str | None, typer.Option(metavar="HOST", help="Start the broker there, not here.")
+    str | None,
+    typer.Option(metavar="HOST", help="Start the broker there. Default: here if listed, else the first."),
 ]
 Advertise = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Where others reach the broker's host.")

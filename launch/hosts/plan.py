@@ -9,6 +9,9 @@ SHUTDOWN_SECONDS = 60
 
 class Plan(Struct, frozen=True, kw_only=True):
     hosts: list[HostEntry]  # each with its number of workers as slots; the leader's comes first
+    may_lead_elsewhere: bool = (
+        False  # the first is only the default. If it is to hold no shard, a last resort
+    )
     command: list[bytes] = []  # bytes, since arguments and variables need not be UTF-8
     environment: dict[str, bytes] = {}
     slurm: bool = False

@@ -18,8 +18,10 @@ from ..agent.notices import NOTICES
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
 from ..transcript import Transcript, worker_name
+from .brokers import Brokers
 from .directory import RunDirectory, StorePath, new_directory
 from .failover import Failover
+from .levelling import Levelling
 from .orders import StartOrders, broker_name
 from .ranks import Places
 from .routes import Routes
@@ -110,9 +112,9 @@ class Launcher:
         stores = await self._open_stores()
         brokers = self._brokers(orders, stores)
         workers = self._workers(orders)
-        failover = Failover(plan, self.run, self._record, survey, orders, self._say)
+        placed = Brokers(plan, self.run, self._record, survey, orders)
         for index, store in enumerate(stores):
-            failover.manage(index, brokers[index], store)
+            placed.add(brokers[index], store)
         self._supervisor = supervisor = Supervisor(brokers + workers, self.transcript, self.on_event)
         self._routes = Routes(plan, survey, orders, supervisor, self._say)
         for remote in survey.remotes:
@@ -122,7 +124,10 @@ class Launcher:
             self._publish(stores, orders.invite(None))
             supervisor.start_workers()
             self._routes.keep(partial(self.run.put, self.run.invite))
-            failover.keep(supervisor, self._routes, workers)
+            if len({broker.host for broker in placed.all}) > 1:
+                placed.serve_under(supervisor, self._routes)
+                levelling = Levelling(placed, survey, supervisor, self._say)
+                supervisor.spawn(Failover(placed, workers, supervisor, levelling, self._say).keep())
             if not plan.invite:
                 supervisor.spawn(places.hold_here(str(self.run.invite)))
             if self.on_start:

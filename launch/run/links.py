@@ -2,7 +2,7 @@
 
 import asyncio
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ...protocol.errors import Error
 from ..agent import messages
@@ -27,13 +27,24 @@ class LinkRates:
     than it is, so those that look too slow are measured again, with the other links idle.
     """
 
-    def __init__(self, hosts: list[Remote], sources: dict[Flow, messages.ProbeAddress], workers: int) -> None:
-        """The leader's host comes first. `sources` has the flows that can be measured."""
+    def __init__(
+        self,
+        hosts: list[Remote],
+        sources: dict[Flow, messages.ProbeAddress],
+        workers: int,
+        kept: Collection[Remote] = (),
+    ) -> None:
+        """The leader's host comes first. `sources` has the flows that can be measured.
+
+        Those in `kept` hold a shard however slow they are.
+        """
+        self._kept = kept
         self._hosts = hosts
         self._sources = sources
         self._workers = workers
         self.rates: dict[Remote, float] = {}
         self.shardless: list[Remote] = []
+        self.slow_but_kept: list[Remote] = []
         self.notes: list[str] = []
 
     async def measure(self) -> None:
@@ -59,22 +70,25 @@ class LinkRates:
     def _decide(self, slow: list[Remote]) -> None:
         leader = self._hosts[0]
         usual = _shown(statistics.median_high(self.rates.values()))
-        kept = [remote for remote in slow if remote is leader or remote.host.shard]
+        self.slow_but_kept = kept = [remote for remote in slow if remote in self._kept]
         self.shardless = [host for host in too_slow(self.rates, self._workers, kept) if host in slow]
         if self.shardless:
             self.notes.append(
                 f"No shard goes on {self.describe(self.shardless)}: the median link has {usual}, "
                 "and every round would wait for a slow one."
             )
-        if leader in slow:
+        if leader in kept:
             self.notes.append(
                 f"Every round will wait for {self.describe([leader])}, since the broker's host always "
-                f"holds a shard. The median link has {usual}. "
+                f"holds a shard. {self.describe_median()} "
                 f"Add --broker-host {max(self.rates, key=self.rates.__getitem__).name}."
             )
 
     def describe(self, hosts: Iterable[Remote]) -> str:
         return ", ".join(f"{host.name} ({_shown(self.rates[host])})" for host in hosts)
+
+    def describe_median(self) -> str:
+        return f"The median link has {_shown(statistics.median_high(self.rates.values()))}."
 
     def _peers(self, host: Remote, among: list[Remote]) -> list[Remote]:
         """Those that follow it in the list, so that each is the peer of as many."""
@@ -89,20 +103,27 @@ class LinkRates:
         return inward + [(host, peer) for peer, host in inward]
 
     async def _rates(self, flows: list[Flow], least_seconds: float) -> dict[Remote, float]:
-        """Of the hosts in `flows`, where each that receives also sends."""
+        """Of the hosts in `flows`, where each that receives also sends.
+
+        A run's own traffic crowds the zeros out, so a link counts as at least what its device carried.
+        """
         sent: dict[Remote, float] = {}
-        received: dict[Remote, float] = {}
+        pulled: dict[Remote, messages.Pulled] = {}
 
         async def pull(host: Remote) -> None:
             peers = [peer for peer, to in flows if to is host]
             sources = [self._sources[peer, host] for peer in peers]
-            rates = await host.pipe.ask(messages.Pull(sources, least_seconds, THOROUGH_SECONDS), list[float])
-            received[host] = sum(rates)
-            for peer, rate in zip(peers, rates, strict=True):
+            order = messages.Pull(sources, least_seconds, THOROUGH_SECONDS)
+            pulled[host] = await host.pipe.ask(order, messages.Pulled)
+            for peer, rate in zip(peers, pulled[host].rates, strict=True):
                 sent[peer] = sent.get(peer, 0) + rate
 
         await asyncio.gather(*map(pull, {to for _, to in flows}))
-        return {host: min(sent[host], received[host]) for host in self._hosts if host in received}
+        return {
+            host: min(max(sent[host], pulled[host].sent), max(sum(pulled[host].rates), pulled[host].received))
+            for host in self._hosts
+            if host in pulled
+        }
 
 
 def _shown(rate: float) -> str:

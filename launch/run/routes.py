@@ -14,6 +14,7 @@ from ..agent.knock import KNOCK_SECONDS, knock
 from ..agent.probe import LOOPBACK
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote
+from ..hosts.tunnel import Tunnel
 from .orders import StartOrders
 from .supervision import address_for_all
 from .supervisor import Supervisor
@@ -45,6 +46,7 @@ class Routes:
         self._say = say
         self._doubted_routes: set[Remote | None] = set()  # those who may not reach the leader
         self._doubted_hosts: set[Remote] = set()  # those whose further shards workers may not reach
+        self._watched: set[Remote] = set()
         self._own_numbers: dict[Remote, str | None] = {}
         self._outdated: set[Remote | None] = set()  # those whose files lag behind
 
@@ -53,7 +55,8 @@ class Routes:
         if self._plan.invite:
             work = [self._follow_invite(self._plan.invite)]
         else:
-            work = [self._mend_doubted(), *map(self._watch, {shard.remote for shard in self._survey.shards})]
+            self._watched = {shard.remote for shard in self._survey.shards}
+            work = [self._mend_doubted(), *map(self._watch, self._watched)]
         for each in [*work, self._rewrite_files(publish)]:
             self._supervisor.spawn(each)
 
@@ -83,8 +86,19 @@ class Routes:
             for caller in survey.routes:
                 self._set_route(caller, address)
             if tunnel := survey.tunnels.pop(None, None):
-                self._supervisor.spawn(tunnel.close())
+                self._supervisor.spawn(self._tunnel_anew(tunnel, split_address(address)[1]))
         self._doubt(host) if index == 0 else self._doubted_hosts.add(host)
+        if host not in self._watched:
+            self._watched.add(host)
+            self._supervisor.spawn(self._watch(host))
+
+    async def _tunnel_anew(self, old: Tunnel, port: int) -> None:
+        """This machine reached the last leader only through ssh."""
+        await old.close()
+        if self._survey.leader.over_ssh:
+            with suppress(Error):
+                await self._survey.tunnel_here(port)
+                self._outdated.add(None)
 
     def _doubt(self, owner: Remote) -> None:
         self._doubted_hosts.add(owner)
@@ -93,14 +107,17 @@ class Routes:
 
     async def _watch(self, owner: Remote) -> None:
         """An address may change while ssh goes on, on another network, or on this machine without any."""
-        shard = next(shard for shard in self._survey.shards if shard.remote is owner)
-        while not is_local(address := shard.advertise or self._survey.routes[owner]):
+        survey = self._survey
+        while shard := next((shard for shard in survey.shards if shard.remote is owner), None):
+            if is_local(address := shard.advertise or survey.routes[owner]):
+                break
             with suppress(Error):
                 number = await owner.pipe.tell(messages.OwnNumber(split_address(address)[0]))
                 if self._own_numbers.setdefault(owner, number) != number:
                     self._own_numbers[owner] = number
                     self._doubt(owner)
             await asyncio.sleep(REVIEW_SECONDS)
+        self._watched.remove(owner)
 
     async def _mend_doubted(self) -> None:
         survey = self._survey

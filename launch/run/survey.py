@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from msgspec import structs
@@ -18,7 +19,7 @@ from ..hosts.plan import Plan
 from ..hosts.remote import Remote, disconnect
 from ..hosts.tunnel import Tunnel
 from .directory import Record
-from .links import LinkRates
+from .links import Flow, LinkRates
 from .stores import disk_of
 
 # From each remote, and under None from this machine: the addresses at which each probe's owner answered.
@@ -50,6 +51,12 @@ class Survey:
         # The leader's address for each remote, and under None for this machine.
         self.routes: dict[Remote | None, str] = {}
         self.taken_ranks: list[int] = []  # at a broker that runs already
+        self.workers = sum(host.slots or 0 for host in plan.hosts)
+        self.homes: dict[
+            Remote, str
+        ] = {}  # the hosts that may hold a shard, and where all workers reach each
+        self.keepers = [remote for remote in self.remotes if remote.host.shard]  # however slow they are
+        self.flows: list[Flow] = []  # that can be measured; none if the links' rates are not to count
         self.links: LinkRates | None = None  # if the shards were placed by them
         self.notes: list[str] = []
 
@@ -63,7 +70,10 @@ class Survey:
         if self._plan.invite:
             await asyncio.gather(*(remote.attempt(self._list_ranks(remote)) for remote in self._reached))
         elif self.leader.pipe.is_open:
-            await self.leader.attempt(self._place_shards())
+            try:
+                await self._place_shards()
+            except Error as error:
+                self.leader.problems.append(error)  # which may be another host by now
             await asyncio.gather(
                 *(remote.attempt(remote.pipe.tell(messages.Unlisten())) for remote in self._reached)
             )
@@ -94,12 +104,10 @@ class Survey:
             self.routes = dict.fromkeys([None, self.leader], self.shards[0].bind)
             return
         probe = await self._listen(self.leader)
-        self.port = probe.port
-        self.shards = [
-            ShardAddress(self.leader, f"tcp://{LOOPBACK if self._plan.tunnel else '*'}:{probe.port}")
-        ]
         if self._plan.tunnel:
-            await self._tunnel_here(probe)
+            self.port = probe.port
+            self.shards = [ShardAddress(self.leader, f"tcp://{LOOPBACK}:{probe.port}")]
+            await self.tunnel_here(probe.port)
             await asyncio.gather(*(remote.attempt(self._tunnel(remote, probe)) for remote in self._reached))
         else:
             await self._place_without_tunnel(probe)
@@ -138,26 +146,34 @@ class Survey:
         reach = await self._try_everywhere(owners)
         if self._learn_addresses(reach):
             reach = await self._try_everywhere(owners)
-        await self._choose_routes({remote: found[self.leader] for remote, found in reach.items()})
 
         # Workers are all told the same address for a shard, so it has to work for each of them.
-        callers = [remote for remote in reach if remote and remote.host.slots and remote in self.routes]
-        addresses: dict[Remote, str] = {}
+        callers = [remote for remote in reach if remote and remote.host.slots]
         for owner in owners:
             if common := _common([reach[remote][owner] for remote in callers], reach[None].get(owner, [])):
-                addresses[owner] = common
-            elif owner is not self.leader and owner in self.routes:
+                self.homes[owner] = common
+            elif owner is not self.leader:
                 self.notes.append(f"{owner.name} gets no shard, since not every host reaches it.")
-        eligible = [remote for remote in owners if remote in addresses or remote is self.leader]
-        places = self._settled_places(eligible) or await self._fast_enough(eligible, reach)
+        places = await self._choose_places(reach)
+        self.leader = places[0]
+        self.port = self._probes[self.leader].port
+        self.shards = [ShardAddress(self.leader, f"tcp://*:{self.port}")]
+        if (first := self.remotes[0]).host.shard is False and first is not self.leader:
+            self.remotes.remove(first)  # it only launches
+            reach.pop(first, None)
+            self.homes.pop(first, None)
+            await first.disconnect()
+        await self._choose_routes({remote: found.get(self.leader, []) for remote, found in reach.items()})
+        if len(self.routes) < len(reach):
+            return
         for index, remote in enumerate(places[1:], 1):
-            if remote not in addresses:
+            if remote not in self.homes:
                 raise UnreachableError(
                     "hosts reach it by different addresses, so it can hold only one shard."
                 )
             earlier = places[:index].count(remote)
             port = (await self._listen(remote, earlier) if earlier else self._probes[remote]).port
-            self.shards.append(ShardAddress(remote, f"tcp://*:{port}", tcp_address(addresses[remote], port)))
+            self.shards.append(ShardAddress(remote, f"tcp://*:{port}", tcp_address(self.homes[remote], port)))
 
     async def _try_everywhere(self, owners: list[Remote]) -> Reach:
         reach: Reach = {}
@@ -210,7 +226,7 @@ class Survey:
                 )
         if None not in self.routes and self.leader.over_ssh:
             with suppress(Error):
-                await self._tunnel_here(probe)
+                await self.tunnel_here(probe.port)
         if None not in self.routes:
             self.routes[None] = self.routes.get(self.leader, "")
             self.notes.append(
@@ -222,7 +238,10 @@ class Survey:
             )
 
     def _settled_places(self, eligible: list[Remote]) -> list[Remote]:
-        """Where --shards puts them, or else where a resumed run's states are, if they can stay there."""
+        """Where --shards puts them, or else where a resumed run's states are, if they can stay there.
+
+        The first of the `eligible` leads.
+        """
 
         def deal(count: int) -> list[Remote]:
             return [eligible[index % len(eligible)] for index in range(count)]
@@ -230,34 +249,67 @@ class Survey:
         if self._plan.shards:
             return deal(self._plan.shards)
         before = [store.disk for store in self._record.shards]
-        holders = [remote for remote in eligible if remote is self.leader or disk_of(remote) in before]
+        holders = [remote for remote in eligible if remote is eligible[0] or disk_of(remote) in before]
         choices = (deal(len(before)), holders)
         return next((places for places in choices if list(map(disk_of, places)) == before), [])
 
-    async def _fast_enough(self, eligible: list[Remote], reach: Reach) -> list[Remote]:
-        # A requeued job gets other nodes, and the run has failed already if a host has a problem.
-        if self._plan.slurm or any(remote.problems for remote in self.remotes):
-            return eligible
+    async def _choose_places(self, reach: Reach) -> list[Remote]:
+        """The leader's first."""
+        default = self.leader
+        only_launches = default.host.shard is False
+        others = [remote for remote in self.homes if remote is not default]
+        callers = [remote for remote in reach if remote and not (only_launches and remote is default)]
+        could_lead = [
+            remote
+            for remote in (others if self._plan.may_lead_elsewhere else [])
+            if all(reach[caller][remote] for caller in callers)
+        ]
+
+        def led_by(leader: Remote) -> list[Remote]:
+            rest = others if only_launches else [default, *others]
+            return [leader, *(remote for remote in rest if remote is not leader and remote in self.homes)]
+
+        settled = (self._settled_places(led_by(leader)) for leader in [default, *could_lead])
+        places = next(filter(None, settled), [])
+        eligible = led_by(places[0] if places else could_lead[0] if only_launches and could_lead else default)
+        has_failed = any(
+            remote.problems or not reach[remote][eligible[0]] for remote in self.remotes[only_launches:]
+        )
+        if has_failed or self._plan.shards or self._plan.slurm:  # a requeued job gets other nodes
+            return places or eligible
+        self.flows = [
+            (owner, caller)
+            for owner, caller in product(eligible, repeat=2)
+            if (found := reach[caller][owner]) and LOOPBACK not in found  # no link lies within one machine
+        ]
+        if places:
+            return places
+        links = await self._measure(eligible, reach, is_leader_kept=set(could_lead) <= {eligible[0]})
+        fast = [remote for remote in eligible if remote not in links.shardless]
+        leader = next((remote for remote in fast if remote in (eligible[0], *could_lead)), eligible[0])
+        return [leader, *(remote for remote in fast if remote is not leader)]
+
+    async def _measure(self, hosts: list[Remote], reach: Reach, is_leader_kept: bool) -> LinkRates:
+        probes = self._probes
         sources = {
             (owner, caller): messages.ProbeAddress(
-                found[0], self._probes[owner].port, self._probes[owner].secret
+                reach[caller][owner][0], probes[owner].port, probes[owner].secret
             )
-            for caller in eligible
-            for owner in eligible
-            if (found := reach[caller][owner]) and LOOPBACK not in found  # no link lies within one machine
+            for owner, caller in self.flows
         }
-        self.links = LinkRates(eligible, sources, sum(host.slots or 0 for host in self._plan.hosts))
-        await self.links.measure()
-        self.notes += self.links.notes
-        return [remote for remote in eligible if remote not in self.links.shardless]
+        self.links = links = LinkRates(hosts, sources, self.workers, self.keepers + hosts[:is_leader_kept])
+        await links.measure()
+        self.notes += links.notes
+        self.keepers += links.slow_but_kept
+        return links
 
-    async def _tunnel_here(self, probe: messages.Probe) -> None:
-        self._near_port = probe.port
+    async def tunnel_here(self, port: int) -> None:
+        self._near_port = port
         if not self.leader.is_local:
-            server = ProbeServer(probe.port, strict=False, loopback=True)
+            server = ProbeServer(port, strict=False, loopback=True)
             server.close()
             self._near_port = server.probe.port
-            await self._open_tunnel(self.leader, from_host=False, entrance=self._near_port, target=probe.port)
+            await self._open_tunnel(self.leader, from_host=False, entrance=self._near_port, target=port)
         self.routes[None] = f"tcp://{LOOPBACK}:{self._near_port}"
 
     async def _tunnel(self, remote: Remote, probe: messages.Probe) -> None:

@@ -75,6 +75,7 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
             stores=[store.id for store in stores],
             states={key: _anew(record) for key, record in old.states.items()},
             terms={},
+            places={},
             sealed=0,
         )
         for index, store in enumerate(stores):

@@ -18,6 +18,7 @@ from ...protocol.messages import (
     MemoryForStates,
     Message,
     Ping,
+    Placed,
     Report,
     Upload,
     Welcome,
@@ -69,6 +70,7 @@ class BrokerHost(Host, Protocol):
 @dataclass(frozen=True)
 class BrokerConfig:
     address: str = ""  # as workers should dial it
+    machine: str = ""  # its name
     announce: str = ""
     leader: str | None = None
     locate_leader: Locate | None = None
@@ -142,10 +144,12 @@ class BrokerCore:
         config = self._config
         log = Log(self.shard, self._tail, self._disk, host.random_id())
         self._greeting.term = log.ledger.term
+        self._greeting.home = config.address if config.shards > 1 else ""
         self.leader = Leader(
             host,
             log,
             self._greeting,
+            Placed(0, config.machine, config.address),
             config.limits,
             lambda announcement: host.announce(encode(announcement)),
             self.status,
@@ -173,6 +177,7 @@ class BrokerCore:
             leader=leader,
             locate=self._config.locate_leader,
             own_address=self._config.address,
+            machine=self._config.machine,
             traffic=self._traffic,
             stopped=host.stopped,
         )
@@ -326,6 +331,7 @@ class BrokerCore:
             revision=REVISION,
             term=welcome.term,
             leader=address,
+            home=welcome.home,
         )
 
     def leader_down(self) -> None:

@@ -20,6 +20,7 @@ from ...protocol.messages import (
     Leave,
     Logged,
     Noted,
+    Placed,
     Receipt,
     Refill,
     Remainder,
@@ -126,6 +127,7 @@ class Ledger(Struct):
     stores: list[str] = []  # each shard's identity, by index
     states: dict[int, StateRecord] = {}
     terms: dict[int, int] = {}  # of each shard that has been replaced, by index
+    places: dict[int, Placed] = {}  # where each shard last was, by index. A lone shard has none
     sealed: int = 0  # the one field that is not the log's: this store follows no leader of an earlier term
 
     @property
@@ -166,6 +168,8 @@ class Ledger(Struct):
                 self.sealed = max(self.sealed, self.term)
                 for state in self.states.values():
                     state._lose(entry, self.shards)
+            case Placed():
+                self.places[entry.shard] = entry
             case Enrol():
                 self.stores.append(entry.store)
             case Found():

@@ -21,7 +21,7 @@ from ...protocol.frames import Frame
 from ...protocol.kernels import WORTH_LOADING
 from ...protocol.messages import Logged, MemoryForStates
 from ...protocol.status import Status
-from ...runtime.events import ProcessEvent, Seated
+from ...runtime.events import ProcessEvent, Seated, Uploads
 from ...runtime.host import Progress
 from ...runtime.limits import Limits
 from ...runtime.loop import LoopHost, LoopThread
@@ -82,7 +82,7 @@ class Broker:
         check_tuning_switch()
         if "://" in str(directory):
             raise UsageError(f"A broker's first argument is its directory. Use bind={directory!r}.")
-        self._directory = directory
+        self._open_store = None if directory is None else partial(Store, directory)
         self._key = key
         self._announce_port = announce_port
         self._bind = resolved(normal_address(str(bind).strip()))
@@ -148,7 +148,7 @@ class Broker:
             raise UsageError("This broker is running already.")
         keys = Keys.load(self._key, create=True) if self._key else None
         service = _Service(keys, self._stopwatch, self._advertised, self._leader_file)
-        start = partial(service.start, self._directory, self._bind, self._announce_port, self._config)
+        start = partial(service.start, self._open_store, self._bind, self._announce_port, self._config)
         try:
             await asyncio.wrap_future(service.thread.submit(start))
         except BaseException:
@@ -194,13 +194,21 @@ def make_heir(broker: Broker, shard: int, term: int) -> None:
     broker._config = replace(config, heir=Heir(shard, term))
 
 
+def expect_store(broker: Broker) -> None:
+    """Before it starts: its directory has been used, so a blank one is an error and no fresh start."""
+    if broker._open_store:
+        broker._open_store = partial(broker._open_store, must_exist=True)
+
+
 async def standing(broker: Broker) -> list[ProcessEvent]:
-    """What a launcher needs to know before it replaces a shard."""
+    """What a launcher needs to know before it replaces or moves a shard."""
     service = broker._started()
 
     def look() -> list[ProcessEvent]:
         index = service.core.shard.index
         events: list[ProcessEvent] = [] if index is None else [Seated(index)]
+        if (leader := service.core.leader) and (seconds := leader.upload_seconds()) is not None:
+            events.append(Uploads(round(seconds, 1)))  # so that it seldom changes
         return [*events, custody] if (custody := service.core.custody()) else events
 
     with suppress(RuntimeError):  # the loop has closed
@@ -235,9 +243,9 @@ class _Service(LoopHost):
         self._stage = _ServiceStage.STARTING
 
     def start(
-        self, directory: str | os.PathLike[str] | None, bind: str, announce_port: int, config: BrokerConfig
+        self, open_store: Callable[[], Store] | None, bind: str, announce_port: int, config: BrokerConfig
     ) -> None:
-        store = None if directory is None else Store(directory)
+        store = open_store() if open_store else None
         self._reader_files = ReaderFiles(store.directory if store else None)
         if store:
             self._cleanup.callback(store.close)
@@ -258,7 +266,12 @@ class _Service(LoopHost):
         elif is_wildcard(bound):
             self.address = f"tcp://0.0.0.0:{split_address(bound)[1]}"
         place = config.address or _place_of(bound, config.leader)
-        config = replace(config, address=place, announce=self._listener.announce_address)
+        config = replace(
+            config,
+            machine=socket.gethostname()[:100],
+            address=place,
+            announce=self._listener.announce_address,
+        )
         self.core = BrokerCore(self, config, shard, tail, disk)
         self._cleanup.callback(self.core.close)
         self._listener.start(partial(self.guarded, self.core.receive), lambda: shard.ledger.shards)

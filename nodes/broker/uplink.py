@@ -72,6 +72,7 @@ class Uplink:
         leader: str,
         locate: Locate | None,
         own_address: str,
+        machine: str,
         traffic: Traffic,
         stopped: Callable[[Error | None], None],
     ) -> None:
@@ -89,6 +90,7 @@ class Uplink:
         self._is_beside = False  # as of the last dial
         self._is_led = False  # the link is up, and not to a leader's heir
         self._own_address = own_address
+        self._machine = machine
         self._stopped = stopped
         self._incarnation = host.random_id()
         self._dials = 0
@@ -147,6 +149,7 @@ class Uplink:
             PROTOCOL,
             "shard",
             revision=REVISION,
+            host=self._machine,
             pid=self._incarnation,
             attempt=self._dials,
             store=self._shard.store,

@@ -225,7 +225,7 @@ class Links:
         is_same_run = self.welcome is not None and self.welcome.cluster == link.welcome.cluster
         if is_same_run and link.welcome.term < self.term:
             return link.reset()  # it has been replaced, or follows a leader that has
-        if link is not self.control and is_same_run and link.welcome.term > self._led_in:
+        if link is not self.control and is_same_run and self._has_another_leader(link.welcome):
             return self._follow_heir(link, link.welcome)
         if link is self.control:
             self.term = self._led_in = link.welcome.term
@@ -256,6 +256,11 @@ class Links:
         for shard, place in enumerate(known[: len(welcome.shards)]):
             if welcome.shards[shard] is None and place:
                 welcome.shards[shard] = beside(self.address, place)
+
+    def _has_another_leader(self, shard: m.Welcome) -> bool:
+        """An heir has a higher term, and a leader that was moved with its store another home."""
+        has_moved = self.welcome is not None and shard.home != self.welcome.home and not self.control.up
+        return shard.term > self._led_in or has_moved
 
     def _follow_heir(self, link: Link, welcome: m.Welcome) -> None:
         """A shard has a new leader, so the old one must show nothing more."""

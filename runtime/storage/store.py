@@ -96,7 +96,9 @@ class Store:
     that it cannot see may be writing there.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, read_only: bool = False) -> None:
+    def __init__(
+        self, directory: str | os.PathLike[str], *, read_only: bool = False, must_exist: bool = False
+    ) -> None:
         self.directory = Path(directory).absolute()
         self.segment = 0
         self._read_only = read_only
@@ -107,7 +109,7 @@ class Store:
         self._amending = threading.Lock()
         with explained("open", self.directory):
             if not self._is_made():
-                self._claim()
+                self._claim(may_make=not (read_only or must_exist))
             if read_only:
                 self._share_lock()
             else:
@@ -226,7 +228,7 @@ class Store:
     def _is_made(self) -> bool:
         return (self.directory / _MANIFEST).exists()
 
-    def _claim(self) -> None:
+    def _claim(self, may_make: bool) -> None:
         """Make the directory, or check that it holds no more than an interrupted first start leaves."""
         first = self._segment_path(1)
         harmless = {_LOCK, "lost+found", _MANIFEST + UNFINISHED, first.name + UNFINISHED}
@@ -237,7 +239,7 @@ class Store:
             return  # another broker has just made it; the lock decides
         if any(name == _CHECKPOINT or _SEGMENT.fullmatch(name) for name in names):
             raise self._missing(self.directory / _MANIFEST)
-        if self._read_only:
+        if not may_make:
             raise StorageError(f"{self.directory} is not a broker's directory: it has no {_MANIFEST}.")
         if names:
             raise StorageError(

@@ -110,6 +110,7 @@ class Broker(Process):
             shard, tail = Shard(f"{self.random_id():032x}", self), deque()
         config = BrokerConfig(
             address=place.address,
+            machine=place.host,
             announce="tcp://*:7701",
             leader=leader if index else None,
             heir=place.heir,

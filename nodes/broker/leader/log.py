@@ -19,6 +19,7 @@ from ....protocol.messages import (
     MemoryForStates,
     Message,
     Order,
+    Placed,
     Report,
     Serve,
 )
@@ -227,6 +228,10 @@ class Log:
         self.followers[seat] = Follower()
         self.append(Evict(seat, hello.store, hello.seat_term or before + 1))
         return evicted
+
+    def place(self, place: Placed) -> None:
+        if self.ledger.places.get(place.shard) != place:
+            self.append(place)
 
     def trim(self) -> None:
         # The entry at a shard's position stays, so that its epoch can be compared.

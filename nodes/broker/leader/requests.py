@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median_low
 
 import numpy as np
 from msgspec import structs
@@ -56,6 +57,7 @@ class Leader:
         host: Host,
         log: Log,
         greeting: m.Welcome,
+        place: m.Placed,
         limits: Limits,
         announce: Callable[[m.Announce], None],
         status: Callable[[], Status],
@@ -71,6 +73,7 @@ class Leader:
         self._host = host
         self.log = log
         self._greeting = greeting
+        self._place = place
         self._limits = limits
         self._status = status
         self.clients: dict[int, Caller] = {}
@@ -91,6 +94,11 @@ class Leader:
     def awaits_returns(self) -> bool:
         """Whether it is too early to tell which workers are left."""
         return self._had_workers and self._host.now() < self._returns_end
+
+    def upload_seconds(self) -> float | None:
+        """What is usual of late for the slowest sender."""
+        senders = (sender for client in self.clients.values() for sender in client.senders.values())
+        return max((median_low(each.upload_seconds) for each in senders if each.upload_seconds), default=None)
 
     def _lead(self, key: int) -> LedState:
         liveness = self._greeting.liveness
@@ -144,7 +152,10 @@ class Leader:
         hello = peer.hello
         if hello.seat is not None and not hello.index and hello.store not in self.log.ledger.stores:
             self._replace(hello, hello.seat)
-        follower = self.log.followers[self.log.admit(peer, self._greeting)]
+        index = self.log.admit(peer, self._greeting)
+        self.log.place(self._place)  # not sooner: a leader that no shard accepts must leave its log as it is
+        self.log.place(m.Placed(index, hello.host, hello.address))
+        follower = self.log.followers[index]
         moved = follower.address != peer.hello.address
         follower.address = peer.hello.address
         follower.room = peer.hello.room

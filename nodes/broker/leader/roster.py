@@ -35,6 +35,7 @@ class Sender:
     samples: float = 0.0
     namesake: int | None = None  # given when a status first lists it
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
+    upload_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     sketch: list[float] = field(default_factory=list)
     was_told_of_same_deltas: bool = False
 

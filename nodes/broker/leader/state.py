@@ -51,6 +51,7 @@ class _Offer:
     """A delta on its way to a verdict. It is whole once it has its Push and all owners have staged it."""
 
     seq: int
+    begun: float
     touched: float
     push: Push | None = None
     whole_since: float = math.inf
@@ -211,7 +212,7 @@ class LedState:
         self._consider(staged.sender)
 
     def _offer(self, sender: int, seq: int) -> _Offer | None:
-        offer = self._offers.setdefault(sender, _Offer(seq, self._host.now()))
+        offer = self._offers.setdefault(sender, _Offer(seq, self._host.now(), self._host.now()))
         return offer if offer.seq == seq else None
 
     def skip(self, sender: int) -> None:
@@ -239,6 +240,8 @@ class LedState:
         else:
             self._warn_if_passed_over(sender)
             offer.whole_since = now = self._host.now()
+            if known := self.roster.senders.get(sender):
+                known.upload_seconds.append(now - offer.begun)
             held = Held(push.weight, now, push.fragment)
             if self.planner.sets_the_pace(push):
                 held.patience = self.planner.patience(push)

@@ -15,10 +15,11 @@ _LOSSES = 200
 
 
 def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: float, now: float) -> Status:
+    places = leader.log.ledger.places
     shards = [(address, True, own)]
     shards += [
-        (beside(address, f.address or ""), f.peer is not None, f.report)
-        for f in leader.log.followers.values()
+        (beside(address, places[index].address if index in places else ""), f.peer is not None, f.report)
+        for index, f in leader.log.followers.items()
     ]
     unreached_by: defaultdict[int, list[str]] = defaultdict(list)
     for client in leader.clients.values():
@@ -38,6 +39,7 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
                 report.bytes_sent,
                 report.bytes_received,
                 sorted(unreached_by[index]),
+                places[index].host if index in places else "",
             )
             for index, (place, up, report) in enumerate(shards)
         ],

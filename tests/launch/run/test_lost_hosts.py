@@ -9,7 +9,7 @@ from support.cli_processes import succeeded
 from support.launching import RESTING, counted, eventually, launched
 from support.machines import counting_machines, on
 
-SIZE = 400_000  # each of three shards has a part
+SIZE = 400_000  # each shard has a part
 
 
 @pytest.fixture

@@ -75,12 +75,12 @@ def worker_on(machine, address, *arguments):
 
 def test_hosts_with_only_ipv6_are_checked_and_train_on_three_shards(ipv6_only):
     desk = ipv6_only["desk"]
-    listed = ["--hosts", "root@fd00::2,two"]
+    listed = ["--hosts", "localhost:0,root@fd00::2,two"]
     assert succeeded(on(desk, "syncline", "check", *listed)).count("broker at tcp://[fd00::1]:") == 3
     given = succeeded(
         on(desk, "syncline", "check", *listed, "--broker-host", "two", "--advertise", "fd00::3")
     )
-    assert given.count("broker at tcp://[fd00::3]:") == 2
+    assert given.count("broker at tcp://[fd00::3]:") == 3
     run = on(desk, "syncline", "run", *listed, "count.py", 6, SHARDED)
     assert "with shards on localhost, root@fd00::2, two" in run.stderr + succeeded(run)
     succeeded(on(desk, "syncline", "export", "model", "-o", "model"))

@@ -45,11 +45,11 @@ def finish(run, hosts):
 
 
 def test_more_dropped_connections_than_restarts_retire_neither_a_worker_nor_a_shard(hosts):
-    with running(hosts["desk"], "--hosts", "desk,one") as run:
-        for start in range(1, 7):
+    with running(hosts["desk"], "--hosts", "desk,one", "--restarts", 1) as run:
+        for start in (1, 2):
             run.expect("rank 1 of 2", start)
             drop_ssh(hosts["desk"])
-        run.expect("rank 1 of 2", 7)
+        run.expect("rank 1 of 2", 3)
         run.expect_progress(1)
         output = finish(run, hosts)
     assert output.count("rank 0 of 2") == 1

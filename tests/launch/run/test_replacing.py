@@ -1,8 +1,10 @@
 """Hosts that are lost for good while the run goes on, over a real OpenSSH server."""
 
+import asyncio
 import json
 import re
 import shutil
+from contextlib import AsyncExitStack
 
 import pytest
 from soak_hosts import COLUMNS, lose
@@ -10,7 +12,17 @@ from support.cli_processes import succeeded
 from support.launching import eventually, launched
 from support.machines import machines, on
 
-from syncline.launch.run.placement import heir_host, next_move
+from syncline.launch.hosts.hostfile import HostEntry
+from syncline.launch.hosts.plan import Plan
+from syncline.launch.run.brokers import Brokers, StoreStage
+from syncline.launch.run.directory import Record, RunDirectory, StorePath
+from syncline.launch.run.orders import StartOrders
+from syncline.launch.run.placement import all_seats, heir_host, next_move
+from syncline.launch.run.supervision import Process
+from syncline.launch.run.supervisor import Assignment
+from syncline.launch.run.survey import Survey
+from syncline.protocol.errors import StorageError
+from syncline.runtime.storage.store import Store
 
 SIZE = 400_000  # each of four shards has a part
 PUSHER = """
@@ -92,14 +104,56 @@ def test_a_host_that_is_back_at_once_without_its_disk_gets_a_blank_shard_refille
     with running(
         hosts, "--hosts", "desk,one", "--broker-host", "one", "columns.py", SIZE, "codec='raw'"
     ) as run:
-        run.expect_progress(1)
-        shutil.rmtree(hosts["one"].home / ".syncline", ignore_errors=True)
+        for rank in (0, 0, 1):  # by then the leader has reported the survivor's copy
+            run.expect_progress(rank)
+        (hosts["one"].home / ".syncline").rename(hosts["one"].home / "lost")
         hosts["one"].kill_processes()
         run.expect("Replacing broker on one")
         run.expect("from a worker's copy")
         run.expect_progress(0)
         run.expect_progress(1)
         assert len(re.findall("off by 0.000 ", finish(run, hosts))) == 2
+
+
+@pytest.fixture
+async def placed(tmp_path):
+    """A leader on this machine, from which the launcher hears nothing."""
+    plan = Plan(hosts=[HostEntry("localhost", 1)])
+    record = Record("id", shards=[StorePath(None, "store")])
+    survey = Survey(plan, record)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(survey.close)
+        await survey.take()
+        brokers = Brokers(plan, RunDirectory(tmp_path), record, survey, StartOrders(plan, survey, None, ""))
+        brokers.add(Assignment(Process("broker", False, 5), survey.leader, None), record.shards[0])
+        yield brokers.all[0]
+
+
+async def test_a_store_that_was_used_is_not_started_blank_whenever_it_goes(placed, tmp_path):
+    Store(tmp_path / "store").close()
+    order = await placed.assignment.order()
+    shutil.rmtree(tmp_path / "store")
+    death = await asyncio.wait_for(placed.host.pipe.run(order, lambda report: None), 60)
+    assert "is not a broker's directory" in death.last_line
+    assert not (tmp_path / "store").exists()
+    with pytest.raises(StorageError, match="is gone"):
+        await placed.assignment.order()
+    assert placed.stage is StoreStage.GONE
+
+
+async def test_an_heir_starts_blank_once_so_that_its_term_is_not_taken_twice(placed):
+    placed.stage = StoreStage.PROMISED
+    assert b"--used" not in (await placed.assignment.order()).argv
+    with pytest.raises(StorageError, match="is gone"):
+        await placed.assignment.order()
+
+
+def test_a_broker_that_is_lost_before_it_has_told_its_number_gets_the_one_that_is_left():
+    assert all_seats([None, None], lost=[0]) == []
+    assert all_seats([None, 1], lost=[0]) == [0, 1]
+    assert all_seats([None, None, 1], lost=[1]) == [0, 2, 1]
+    assert all_seats([0, None, 2, None], lost=[1, 3]) == [0, 1, 2, 3]
+    assert all_seats([0, None, 2, None], lost=[1]) == []
 
 
 def test_a_shard_with_pushes_that_no_worker_holds_is_waited_for(hosts):
@@ -118,6 +172,7 @@ def test_a_shard_with_pushes_that_no_worker_holds_is_waited_for(hosts):
 def test_an_heir_goes_to_the_host_with_the_fewest_shards_and_then_the_best_link():
     assert heir_host({"a": 2, "b": 1, "c": 1}, {"a": 9e8, "b": 1e8, "c": 5e8}) == "c"
     assert heir_host({"a": 1, "b": 1}, {}) == "a"
+    assert heir_host({"a": 0, "b": 2}, {}, slow=["a"]) == "b"
 
 
 def test_a_shard_moves_only_if_that_lightens_the_heaviest_host():

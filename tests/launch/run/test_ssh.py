@@ -111,7 +111,7 @@ def test_arguments_variables_and_files_arrive_unchanged_and_no_address_is_loopba
     for arguments, variables, _, _, note, invite in reports:
         assert (arguments, variables["TOKEN"], note) == (AWKWARD_ARGUMENTS, "a $b 'c", "copied")
         assert "PRIVATE" not in variables
-        assert parse_target(invite).address.startswith(f"tcp://{desk.address}:")
+        assert parse_target(invite).address.startswith(f"tcp://{one.address}:")
         assert parse_target(invite).credentials
     assert reports[0][2].startswith(f"{HOME}/.syncline/my job-")
     assert (reports[1][2], reports[1][1]["OWN"]) == (f"{HOME}/there", "1")
@@ -176,7 +176,7 @@ def test_a_signal_leaves_nothing_on_any_host(hosts):
 def test_a_host_with_a_shard_is_lost_and_comes_back_and_the_run_resumes_on_other_hosts(hosts):
     desk, one, two = hosts
     with running(desk, "--hosts", "one,two", "--dir", "run", "count.py", "inf", SHARDED) as run:
-        run.expect("with shards on localhost, one, two")
+        run.expect("with shards on one, two")
         run.expect_progress(1)
         secrets = [
             *vars(Keys.load(desk.home / "run/key")).values(),
@@ -197,7 +197,7 @@ def test_a_host_with_a_shard_is_lost_and_comes_back_and_the_run_resumes_on_other
     flags = ["--hosts", "one:2", "--broker-host", "one", "--dir", "run"]
     result = on(desk, "syncline", "run", *flags, "count.py", samples + 4, SHARDED)
     assert f"starts at {samples}\n" in succeeded(result)
-    assert "Moving the states from 3 to 1 shards" in result.stderr
+    assert "Moving the states from 2 to 1 shards" in result.stderr
     assert result.stdout.count(f"ends at {exported(desk)}\n") == 2
     assert [len(list(m.home.glob("**/shard-*/store.json"))) for m in (one, two)] == [1, 0]
 

@@ -163,6 +163,28 @@ def test_a_span_that_nobody_holds_is_neither_served_nor_exported_until_it_is_pub
     assert world.wait(pulled)["w"].tolist() == [7] * 6
 
 
+def test_a_leader_that_is_moved_with_its_store_is_followed_and_the_log_has_every_place(world):
+    def places():
+        return [(shard.host, shard.address, shard.up) for shard in world.brokers[0].core.status().shards]
+
+    a, b = (Member(world, name) for name in "ab")
+    rounds(world, a.step(1), b.step(10))
+    before = places()
+    steps = [a.step(1), b.step(10)]
+    world.kill_brokers()
+    (world.directory / "shard0").rename(world.directory / "new")
+    world.places[0] = Place("new")
+    world.start_broker(0)
+    assert places()[1:] == [(host, address, False) for host, address, _ in before[1:]]
+    world.start_broker(1)
+    world.start_broker(2)
+    rounds(world, *steps)  # nobody has told the workers
+    assert a.arrays["w"].tolist() == b.arrays["w"].tolist() == [22] * 6
+    assert places() == [("new", "tcp://new:7700", True), *before[1:]]
+    assert sorted(host for host, _, _ in before) == ["shard0", "shard1", "shard2"]
+    assert all(broker.core.shard.ledger.places[0].host == "new" for broker in world.brokers.values())
+
+
 def test_a_chunk_lacks_a_version_only_if_it_does_not_descend_from_it():
     first = Gap(0, 0, since=3, until=6)
     assert [bool(chunks_without(version, [first])) for version in range(3, 8)] == [0, 1, 1, 0, 0]
