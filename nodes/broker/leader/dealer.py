@@ -38,12 +38,13 @@ class BatchDealer:
         self._unheard = set(record.members)  # since this leader began
         self._draws: dict[int, tuple[Draw, float]] = {}  # unanswered, and since when
         self._hands: dict[int, _KnownHand] = {}
+        self._shuffle: Shuffle | None = None
         self.start_over()
 
     def start_over(self) -> None:
         """From the ledger's position, with every hand void."""
         position = self._record.position
-        self._shuffle = position.shuffle if position else None
+        self._shuffle = position.shuffle if position else self._shuffle
         self._free = without(((0, END),), self._counted)
         self._offered: dict[int, Stretches] = {}  # by sender, in a delta that is held
         self._ended_at = 0  # the furthest that a loop was told it had reached

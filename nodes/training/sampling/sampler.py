@@ -1,6 +1,7 @@
 """The sampler that a script iterates, and what all samplers of a run share."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from numbers import Integral
@@ -29,6 +30,14 @@ _OVERTAKEN = (
     "A later loop has begun on this run's sampler, so this one cannot go on. Whatever is drawn from it "
     "counts as trained: give an evaluation a loader of its own."
 )
+_FORKED = (
+    "A sampler cannot be used in a forked child, such as a DataLoader's worker. Give it to the DataLoader as "
+    "batch_sampler, and not to the data set."
+)
+_DONE_ALREADY = (
+    "Other workers or an earlier run have trained the sampler's first %d epoch(s), so this loop is empty. "
+    "To train on, ask for more epochs."
+)
 _EXHAUSTED = (
     "One loop over this sampler covered all its %d epochs, so this one is empty. If the script has its own "
     "loop over the epochs, leave epochs= out."
@@ -51,6 +60,12 @@ class Sampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         return _Loop(self._feed, self._hand, self.batch_size, self._epochs)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next loop ends with this epoch. Only a script whose count does not begin at 0 needs it."""
+        size = self._hand.shuffle.size
+        if self._epochs == 1:
+            self._feed.pass_over(_whole_number("epoch", epoch, 0, END // size - 1, "0") * size)
 
 
 class _Loop:
@@ -90,6 +105,8 @@ class Feed:
         self._loop: _Loop | None = None
         self._reached = 0  # the furthest stop at which a loop has ended
         self._drawing_thread = self._stepping_thread = threading.get_ident()
+        self._process = os.getpid()
+        self._has_explained_an_empty_loop = False
         self._closed: UsageError | None = None
 
     def sampler(self, size: object, batch_size: object, epochs: object, seed: object) -> Sampler:
@@ -133,7 +150,9 @@ class Feed:
     def draw(self, loop: _Loop) -> Stretch | None:
         if self._closed:
             raise UsageError(*self._closed.args)
-        if not loop.stop:
+        if os.getpid() != self._process:
+            raise UsageError(_FORKED)
+        if is_first := not loop.stop:
             self._begin(loop)
         elif loop is not self._loop:
             raise UsageError(_OVERTAKEN)
@@ -141,7 +160,9 @@ class Feed:
         while (batch := loop.hand.take(loop.batch_size, loop.stop)) is None:
             if not self._restock(loop):
                 loop.hand.run_dry()
-                self._reached = max(self._reached, loop.stop)
+                if is_first:
+                    self._explain_emptiness(loop)
+                self.pass_over(loop.stop)
                 return None
         if self._supply:
             self._supply.top_up(loop.batch_size, loop.stop)
@@ -152,10 +173,18 @@ class Feed:
             raise UsageError(_REPLICAS)
         size = loop.hand.shuffle.size
         loop.stop = min(END, self._reached + size) if loop.epochs == 1 else loop.epochs * size
-        if loop.stop <= self._reached:
-            log.warning(_EXHAUSTED, loop.epochs)
         loop.hand.begin_loop()
         self._loop = loop
+
+    def pass_over(self, place: int) -> None:
+        """Loops of one epoch end beyond it from now on."""
+        self._reached = max(self._reached, place)
+
+    def _explain_emptiness(self, loop: _Loop) -> None:
+        if not self._has_explained_an_empty_loop:
+            self._has_explained_an_empty_loop = True
+            text = _EXHAUSTED if loop.stop <= self._reached else _DONE_ALREADY
+            log.warning(text, loop.stop // loop.hand.shuffle.size)
 
     def _restock(self, loop: _Loop) -> bool:
         if supply := self._supply:

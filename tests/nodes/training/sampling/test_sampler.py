@@ -1,6 +1,7 @@
 """`run.sampler` alone and on a real broker. The model counts its samples, under the rule `sum`."""
 
 import logging
+import os
 import tracemalloc
 from itertools import islice
 from queue import Queue
@@ -125,6 +126,14 @@ def test_other_data_a_loop_inside_a_loop_and_a_closed_run_are_refused():
             call()
 
 
+def test_a_forked_child_is_refused(monkeypatch):
+    with syncline.join(counter()) as run, monkeypatch.context() as child:
+        batches = iter(run.sampler(SIZE, 4))
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(syncline.UsageError, match="as batch_sampler"):
+            next(batches)
+
+
 # With a broker
 
 SAMPLES = {"lengths": len, "tokens": lambda step: 2 * len(step), "steps": lambda step: 1}
@@ -142,6 +151,21 @@ def test_one_worker_that_stops_and_resumes_gets_the_batches_of_an_undisturbed_ru
                 train(run, model, step, SAMPLES[samples])
                 seen += step
     assert seen == flat(undisturbed(epochs=2)) and counts_in(model) == {2}
+
+
+def test_a_resumed_loop_over_epochs_skips_those_that_are_done_wherever_its_count_begins(hub, caplog):
+    def steps_in(epochs, sets_the_epoch=False):
+        with hub.join(model := counter(), every=10, **COUNTING) as run:
+            sampler = run.sampler(SIZE, 4)
+            for epoch in epochs:
+                if sets_the_epoch:
+                    sampler.set_epoch(epoch)
+                yield len([train(run, model, step) for step in sampler])
+
+    assert list(steps_in(range(2))) == [26, 26] and "is empty" not in caplog.text
+    assert list(steps_in(range(3))) == [0, 0, 26] and caplog.text.count("ask for more epochs") == 1
+    assert list(steps_in(range(3, 5), sets_the_epoch=True)) == [26, 26]
+    assert counts_in(hub.pull()) == {5}
 
 
 def test_the_position_outlives_the_broker_and_unsynced_steps_are_dealt_again(tmp_path):
