@@ -18,6 +18,7 @@ from .terminal import show_bytes, show_duration
 CURVE_ROWS = 6
 CURVE_COLUMNS = 64
 LIVE_WORKERS = 16
+KEPT_SHOWN = 10
 NAME_COLUMNS = 16  # the least room for names
 PIPE_WIDTH = 400  # a pipe has no edge, so nothing should be folded for it
 
@@ -94,6 +95,10 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
     yield _title(state.name, facts)
     if state.logged:
         yield _title("logged", [f"{name} {value:.4g}" for name, value in state.logged.items()])
+    if state.kept:
+        yield _kept(state)
+    if state.keeping_problem:
+        yield _text(f"new versions are not kept: {state.keeping_problem}", "bold red")
     if state.auto:
         yield from _plan(state.auto, state.workers)
     if live:
@@ -114,6 +119,13 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
     # Last, because it comes and goes, and the lines above should keep still.
     if state.blocker:
         yield _text(state.blocker, "yellow")
+
+
+def _kept(state: StateStatus) -> Text:
+    """Without separators in a number, so that it can be copied into a command."""
+    numbers = list(map(str, state.kept))
+    shown = numbers if len(numbers) <= KEPT_SHOWN else [numbers[0], "...", *numbers[2 - KEPT_SHOWN :]]
+    return _title("kept", [f"versions {', '.join(shown)}", f"{show_bytes(state.kept_bytes)} on disk"])
 
 
 def _plan(plan: PlanStatus, workers: list[WorkerStatus]) -> Iterator[Text]:

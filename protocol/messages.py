@@ -124,6 +124,17 @@ class Definition(Struct):
         return Layout(self.tensors, shards, self.tiled)
 
 
+class Rollback(Tagged):
+    """A log entry: `version` is the kept version `to` over again, with the rule's memory and no remainder."""
+
+    state: Count
+    version: Count
+    to: Count
+    weight: float
+    id: Count  # of the request
+    time: float = 0.0
+
+
 class Request(Tagged):
     request: Count
 
@@ -135,6 +146,7 @@ class Open(Request):
     options: Options = Options()
     definition: Definition | None = None
     wait: bool = True
+    fresh: bool = False  # a state of that name is to be discarded, unless this worker's peers have begun it
 
 
 class Vet(Request):
@@ -143,6 +155,7 @@ class Vet(Request):
     name: str
     options: Options
     definition: Definition
+    fresh: bool = False
 
 
 class Resume(Tagged):
@@ -154,6 +167,7 @@ class Resume(Tagged):
     version: Version  # the newest that this worker has seen
     term: Count = 0  # in which it saw that
     holds: Batches | None = None  # as in a Draw
+    retunings: Count = 0  # as it was opened
 
 
 class Close(Request):
@@ -233,6 +247,23 @@ class Stop(Request):
     pass
 
 
+class AskRollback(Request):
+    name: str
+    to: Count
+    id: Count  # random, so that a request that comes again has no further effect
+
+
+class RollbackDone(Request):
+    rollback: Rollback
+
+
+class RolledBack(Tagged):
+    """To each opening of the state, at once or when it comes back."""
+
+    sender: Count
+    rollback: Rollback
+
+
 class Done(Request):
     error: str = ""
     text: str = ""
@@ -243,6 +274,8 @@ class Opened(Request):
     definition: Definition
     version: Version
     weight: float
+    rollback: Rollback | None = None  # the state's last
+    retunings: Count = 0  # how often its rule or codec has been changed
 
 
 class Versions(Request):
@@ -332,6 +365,7 @@ class Fetch(Request):
     sender: Count
     have: Version
     rows: dict[Count, bytes] | None = None  # tensor -> sorted int64 indices
+    kept: Count | None = None  # the version that is wanted, if not the newest
 
 
 class Fragment(Struct, array_like=True, frozen=True):
@@ -407,6 +441,7 @@ class Push(Tagged):
     samples: Amount | None = None  # those of `weight` that no earlier delta counted, if not all
     pace: Pace | None = None
     batches: Batches | None = None  # of a sampler, that the steps behind `samples` trained
+    origin: Version | None = None  # the oldest version that it rests on. A later rollback voids it
 
 
 class Skip(Tagged):
@@ -425,7 +460,7 @@ class Receipt(Tagged):
     count: Count = 0  # which had this many deltas
 
 
-STALE = "stale"  # computed too many versions ago
+STALE = "stale"  # computed too many versions ago, or before a rollback
 EXPIRED = "expired"  # given up while its sender was away; it may be sent again under the next seq
 
 
@@ -450,6 +485,9 @@ class Begin(Request):
     count: Count = 0
     committed: Version | None = None  # if that is not `version`
     gaps: list[Gap] = []  # that may concern the sender's last sync
+    rollback: Rollback | None = None  # the last up to `version`
+    error: str = ""  # for a kept version that cannot be served. Then nothing follows
+    text: str = ""
 
 
 # Refilling a lost shard
@@ -505,7 +543,7 @@ class Create(Tagged):
 
 
 class Discard(Tagged):
-    """Removes a state whose creator left before its first version."""
+    """Removes a state whose creator left before its first version, or that is started afresh."""
 
     state: Count
 
@@ -584,9 +622,36 @@ class Refill(Tagged):
     time: float = 0.0
 
 
+class Retune(Tagged):
+    """Changes the rule or the codec of a state that holds nothing back. No shard's span changes."""
+
+    state: Count
+    options: Options
+    tiled: bool
+
+
+class Keeping(Tagged):
+    """From here on, `count` are kept: the last that `every` divides, or with 0 what the leader picks."""
+
+    state: Count
+    count: Count
+    every: Count
+
+
+class Keep(Tagged):
+    """Each shard writes its part of the newest version to a file."""
+
+    state: Count
+
+
+class Forget(Tagged):
+    state: Count
+    versions: list[Count]
+
+
 Entry = (
-    Found | Enrol | Placed | Create | Discard | Join | Leave
-    | Commit | Remainder | Drop | Evict | Refill | Noted
+    Found | Enrol | Placed | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill
+    | Noted | Keeping | Keep | Forget | Rollback | Retune
 )  # fmt: skip
 
 
@@ -605,6 +670,14 @@ class Serve(Struct):
     fetch: Fetch
 
 
+class Check(Struct):
+    """Asks whether a kept version can be read, for the rollback with that id."""
+
+    state: Count
+    version: Count
+    id: Count
+
+
 class Order(Tagged):
     """Apply an entry, then serve fetches: every shard serves them at the same point of the log."""
 
@@ -613,6 +686,7 @@ class Order(Tagged):
     stop: bool = False
     inspect: Count | None = None  # a state, about which `Inspected` is wanted
     keep_from: Count = 0  # every shard has the entries before this one
+    check: Check | None = None
 
 
 class Witnessed(Tagged):
@@ -649,6 +723,24 @@ class Inspected(Tagged):
     holds_back: bool  # whether this shard's patches up to that version have left anything out
 
 
+class Shelved(Tagged):
+    """A shard has the files of all kept versions up to `version`, but for those that are `missing`."""
+
+    state: Count
+    version: Count
+    missing: list[Count] = []
+    text: str = ""  # why its last write failed
+    seconds: float = 0.0  # that it took
+
+
+class Checked(Tagged):
+    state: Count
+    id: Count
+    text: str = ""  # what is wrong
+
+
+ShardNews = Staged | Inspected | Shelved | Checked
+
 Message = (
     Hello | Welcome | Ping | Bye
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
@@ -656,6 +748,7 @@ Message = (
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
     | Note | AskHistory | HistoryPage
     | Draw | Dealt
+    | AskRollback | RollbackDone | RolledBack | Shelved | Checked
     | Recall | CopyHeld | Refilled
     | Logged | Order | Witnessed | Seal | Legacy | Staged | Inspected
 )  # fmt: skip

@@ -46,6 +46,9 @@ class StateStatus(Struct):
     workers: list[WorkerStatus]
     auto: PlanStatus | None = None
     logged: dict[str, float] = {}  # the newest value of each name; workers choose those too
+    kept: list[int] = []  # the versions that `export` and `rollback` can go back to
+    kept_bytes: int = 0  # that they take on all shards' disks together
+    keeping_problem: str | None = None  # why the last version that was due is not kept
 
 
 class ShardStatus(Struct):

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 MOST_THREADS = 8  # of a pool: kernels are bound by memory, so more do not help
 INLINE_ELEMENTS = 32_768  # less work than this is quicker than a hand-over to another thread
+NEVER_INLINE = 1 << 62  # as a job's elements: it uses the disk, and the core's thread must not wait for that
 
 
 def _nothing() -> None:

@@ -26,7 +26,7 @@ CORES = ["syncline.nodes.broker.core", "syncline.nodes.worker.core"]
 # All that a core may reach beyond syncline. None of it is a socket, a clock, a thread, a file or chance.
 PURE = {
     *("abc", "collections", "contextlib", "dataclasses", "enum", "functools", "ipaddress", "itertools"),
-    "bisect",
+    *("bisect", "copy"),
     *("logging", "math", "numbers", "operator", "re", "statistics", "types", "typing", "warnings", "weakref"),
     *("ml_dtypes", "msgspec", "numpy", "xxhash"),
     "io.BufferedRandom",  # as a type only

@@ -186,6 +186,22 @@ class ReadHistory(AgentOrder):
     name: str | None
 
 
+class AskReadiness(AgentOrder):
+    """Answers a stopped broker's `Readiness` for a rollback."""
+
+    directory: bytes
+    name: str
+    version: int
+
+
+class LogRollback(AgentOrder):
+    """Answers the `Rollback` that it has added to a stopped leader's journal."""
+
+    directory: bytes
+    name: str
+    version: int
+
+
 class FindCopies(AgentOrder):
     """Answers the `HostCopies` in these folders, and in any other that can be found."""
 
@@ -239,7 +255,7 @@ AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
     | Put | Get | EndGet | HasStore | Summarize | ReadHistory | FindCopies
     | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
-    | Knock | OwnNumber
+    | Knock | OwnNumber | AskReadiness | LogRollback
 )  # fmt: skip
 
 

@@ -186,6 +186,14 @@ class Agent:
                 return msgspec.msgpack.encode(read_history(_path(directory), name))
             case messages.FindCopies(folders):
                 return find_copies(list(map(_path, folders)))
+            case messages.AskReadiness(directory, name, kept):
+                from ...nodes.broker.stopped_versions import readiness
+
+                return readiness(_path(directory), name, kept)
+            case messages.LogRollback(directory, name, kept):
+                from ...nodes.broker.stopped_versions import log_rollback
+
+                return log_rollback(_path(directory), name, kept)
             case messages.Remove(directory):
                 shutil.rmtree(_path(directory), ignore_errors=True)
             case messages.WriteSecret(name, text):

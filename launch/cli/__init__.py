@@ -11,7 +11,7 @@ import typer
 from ...protocol.errors import Error
 from ...runtime.events import LOG_VARIABLE, LogLine, tell_launcher
 from ..terminal import complain
-from . import broker, demo, export, history, invite, run, status, stop
+from . import broker, demo, export, history, invite, rollback, run, status, stop
 from .process import check_stdout, unwinding_on_signals
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for command in (run.check, broker.broker, status.status, run.logs, stop.stop, invite.invite, export.export):
     app.command()(command)
 app.command()(history.history)
+app.command()(rollback.rollback)
 
 
 class LogLevel(StrEnum):

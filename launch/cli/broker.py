@@ -28,6 +28,20 @@ def _size(meaning: str) -> Any:
     return typer.Option(parser=parse_size, metavar="SIZE", help=f"Limit: {meaning}.")
 
 
+KeepOption = Annotated[
+    int | None, typer.Option(min=0, max=1000, metavar="N", help="Keep N versions to go back to. Default: 4.")
+]
+KeepEveryOption = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=10**9,
+        metavar="K",
+        help="The last whose number K divides. Default, or 0: spread over the run.",
+    ),
+]
+
+
 def broker(
     bind: Annotated[
         str, typer.Option(metavar="ADDRESS", help="tcp://HOST:PORT or ipc://PATH. Port 0 takes a free one.")
@@ -67,6 +81,8 @@ def broker(
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback unless told a HOST."),
     ] = None,
+    keep: KeepOption = None,
+    keep_every: KeepEveryOption = None,
     max_frame_bytes: Annotated[int, _size("one message")] = Limits.frame_bytes,
     max_tensors: Annotated[int, _count("tensors in a state")] = Limits.tensors,
     max_name_length: Annotated[int, _count("the length of a name")] = Limits.name_length,
@@ -105,6 +121,8 @@ def broker(
         announce_port=announce_port,
         limits=limits,
         liveness=liveness,
+        keep=keep,
+        keep_every=keep_every,
     )
     if replace is not None:
         make_heir(server, replace, term)

@@ -17,8 +17,14 @@ if TYPE_CHECKING:
     from ..run.finding import Query
 
 
+LAST_VERSION = 2**63 - 1
+StateArgument = Annotated[
+    str, typer.Argument(metavar="STATE", help="The state's name; join() calls it model.")
+]
+
+
 def export(
-    state: Annotated[str, typer.Argument(metavar="STATE", help="The state's name; join() calls it model.")],
+    state: StateArgument,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
     broker: BrokerOption = None,
     directories: Annotated[
@@ -37,8 +43,14 @@ def export(
     model_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="Which model, if copies of several are found.")
     ] = None,
+    version: Annotated[
+        int | None,
+        typer.Option(
+            "--version", min=0, max=LAST_VERSION, metavar="VERSION", help="A kept one; `status` lists them."
+        ),
+    ] = None,
 ) -> None:
-    """Write a state's newest version as safetensors, from its broker or from what survives of its run."""
+    """Write a version of a state as safetensors, from its broker or from what survives of its run."""
     import asyncio
 
     from ..run.directory import RunDirectory, find_broker, find_run
@@ -48,29 +60,36 @@ def export(
 
     check_output(output)
     listed = hosts_to_search(Flags(hosts=hosts, hostfile=hostfile, ssh_config=ssh_config, broker=broker))
-    query = Query(state, listed, str(ssh_config) if ssh_config else None, model_id)
+    query = Query(state, listed, str(ssh_config) if ssh_config else None, model_id, version)
     directory = directories[0] if directories else None
     if listed and not directory:
         snapshot = _read(query, [])
     elif address := named_broker(broker, directory):
-        snapshot = asyncio.run(_pull(state, address, key, timeout))
+        snapshot = asyncio.run(_pull(query, address, key, timeout))
     elif (live := find_run(directory)) and (address := find_broker(live)):
         try:
-            snapshot = asyncio.run(_pull(state, address, key, timeout))
+            snapshot = asyncio.run(_pull(query, address, key, timeout))
         except UnreachableError as error:
             snapshot = asyncio.run(read_live_run(RunDirectory(live), query, error))
     else:
         snapshot = _read(query, directories or _newest_run())
+    if version not in (None, snapshot.version):
+        raise StorageError(
+            f"Only version {snapshot.version} of {state!r} was found, and kept ones need all stores. "
+            "Bring those back, or leave out --version."
+        )
     _save(snapshot, state, output)
     size = show_bytes(output.stat().st_size)
     print(printable(f"wrote version {snapshot.version} of {state!r} to {output} ({size})"))
 
 
-async def _pull(name: str, address: str, key: Path | None, timeout: float) -> "Snapshot":
-    from ...nodes.worker.client import connect
+async def _pull(query: "Query", address: str, key: Path | None, timeout: float) -> "Snapshot":
+    from ...nodes.worker.client import connect, pull_kept
 
     async with connect(address, key=key, timeout=timeout) as client:
-        return await (await client.observe(name, wait=False)).pull()
+        if query.version is not None:
+            return await pull_kept(client, query.name, query.version)
+        return await (await client.observe(query.name, wait=False)).pull()
 
 
 def _newest_run() -> list[Path]:
@@ -84,10 +103,9 @@ def _newest_run() -> list[Path]:
 def _read(query: "Query", directories: list[Path]) -> "Snapshot":
     import asyncio
 
-    from ...nodes.broker.archive import read_states
     from ...nodes.copies import copies_in
     from ..run.directory import RunDirectory
-    from ..run.finding import read_copies, read_stopped_run, state_in
+    from ..run.finding import read_copies, read_stopped_run, read_stores
 
     for directory in directories:
         if not directory.is_dir():
@@ -99,7 +117,7 @@ def _read(query: "Query", directories: list[Path]) -> "Snapshot":
         return asyncio.run(read_stopped_run(run, query))
     if all(map(copies_in, directories)):
         return asyncio.run(read_copies(directories, query))
-    return state_in(read_states(directories), query.name, directories[0])
+    return read_stores(directories, query, directories[0])
 
 
 def _save(snapshot: "Snapshot", name: str, path: Path) -> None:

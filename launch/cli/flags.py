@@ -26,6 +26,8 @@ _LAUNCHERS_OPTIONS = {
     "replace",
     "term",
     "used",
+    "keep",
+    "keep_every",
 }
 _LAUNCHERS_VARIABLES = re.compile(r"SYNCLINE_(BROKER|KEY|RUN|RANK|LOCAL_RANK|WORLD_SIZE)")
 
@@ -39,6 +41,8 @@ class Flags:
     restarts: int = 0
     shutdown_timeout: int = SHUTDOWN_SECONDS
     volatile: bool = False
+    keep: int | None = None
+    keep_every: int | None = None
     env: list[str] | None = None
     hostfile: Path | None = None
     hosts: str | None = None
@@ -79,8 +83,16 @@ def make_plan(flags: Flags) -> Plan:
         shards=flags.shards,
         port=flags.port,
         tunnel=flags.tunnel,
-        broker_options=list(map(_broker_option, flags.broker_option or [])),
+        broker_options=[*map(_broker_option, flags.broker_option or []), *_keep_options(flags)],
     )
+
+
+def _keep_options(flags: Flags) -> list[str]:
+    given = {"--keep": flags.keep, "--keep-every": flags.keep_every}
+    for flag, value in given.items():
+        if value and flags.volatile:
+            raise UsageError(f"Versions are kept on disk. Leave out {flag} or --no-durable.")
+    return [f"{flag}={value}" for flag, value in given.items() if value is not None]
 
 
 def hosts_to_search(flags: Flags) -> list[HostEntry]:
@@ -106,7 +118,17 @@ def _refuse_conflicts(flags: Flags, in_slurm: bool) -> None:
         if flags.key:
             raise UsageError("--key goes with --broker. A run that starts its own broker makes its own key.")
         return
-    for name in ("broker_host", "advertise", "port", "tunnel", "shards", "no_shard", "broker_option"):
+    for name in (
+        "broker_host",
+        "advertise",
+        "port",
+        "tunnel",
+        "shards",
+        "no_shard",
+        "broker_option",
+        "keep",
+        "keep_every",
+    ):
         if getattr(flags, name):
             raise UsageError(
                 f"--{name.replace('_', '-')} is for a new broker, but --broker or SYNCLINE_BROKER names one "

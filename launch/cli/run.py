@@ -8,6 +8,7 @@ import typer
 
 from ...protocol.errors import UsageError
 from ..hosts.plan import SHUTDOWN_SECONDS
+from .broker import KeepEveryOption, KeepOption
 from .target import RunOption
 
 Command = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
@@ -67,6 +68,8 @@ def run(
     ] = SHUTDOWN_SECONDS,
     detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
     volatile: Annotated[bool, typer.Option("--no-durable", help="Keep the states in memory only.")] = False,
+    keep: KeepOption = None,
+    keep_every: KeepEveryOption = None,
     env: Annotated[
         list[str] | None,
         typer.Option("-x", "--env", metavar="NAME[=VALUE]", help="Forward or set a variable. Repeatable."),
@@ -115,6 +118,7 @@ def check(**flags: Any) -> None:
 
 # `check` takes the flags of `run`, but for those that matter only once something runs.
 _RUN_ONLY = {"directory", "restarts", "shutdown_timeout", "detach", "volatile", "env", "broker_option"}
+_RUN_ONLY |= {"keep", "keep_every"}
 check.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [flag for name, flag in inspect.signature(run).parameters.items() if name not in _RUN_ONLY]
 )

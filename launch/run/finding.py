@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...nodes.broker.archive import UnfitError, read_states
+from ...nodes.broker.stopped_versions import read_kept
 from ...nodes.snapshot import Snapshot
 from ...protocol.errors import Error, StorageError, UsageError
 from ...protocol.text import printable
@@ -25,6 +26,7 @@ class Query(NamedTuple):
     hosts: list[HostEntry]  # to search, besides those that a run knows
     ssh_config: str | None
     model_id: str | None
+    version: int | None = None  # a kept one, which only whole stores have
 
 
 def _warn(text: str) -> None:
@@ -39,6 +41,12 @@ def state_in(states: dict[str, Snapshot], name: str, place: Path) -> Snapshot:
     if name not in states:
         raise UsageError(f"{place} has no state {name!r}. Its states: {_listed(set(states))}.")
     return states[name]
+
+
+def read_stores(stores: list[Path], query: Query, place: Path) -> Snapshot:
+    if query.version is not None:
+        return read_kept(stores, query.name, query.version)
+    return state_in(read_states(stores), query.name, place)
 
 
 async def read_stopped_run(run: RunDirectory, query: Query) -> Snapshot:
@@ -61,7 +69,7 @@ async def read_stopped_run(run: RunDirectory, query: Query) -> Snapshot:
             reasons = fetched.reasons
             if fetched.paths and not reasons:
                 try:
-                    return state_in(read_states(fetched.paths), query.name, run.path)
+                    return read_stores(fetched.paths, query, run.path)
                 except UnfitError as error:
                     reasons = [str(error)]
             remains = await _remains(run, record, fetched.paths, visits, query)

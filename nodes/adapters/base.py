@@ -96,6 +96,10 @@ class Adapter(ABC):
         """The weights that the framework's own loading has changed since the last call."""
         return []
 
+    def clear_moments(self) -> bool:
+        """Of an optimizer that is part of the model. Returns whether there is one."""
+        return False
+
     def release(self) -> None:  # noqa: B027
         """The sync is over, and the script may replace tensors again."""
 

@@ -90,6 +90,10 @@ class SklearnAdapter(Adapter):
     def write(self) -> None:
         _assign(self.model, among(self._copies, self._lent))
 
+    def clear_moments(self) -> bool:
+        vars(self.model).pop("_optimizer", None)  # an MLP's next batch makes another
+        return True
+
     def load(self, values: Mapping[str, NDArray[Any]]) -> None:
         model = self.model if self.has_weights() else self._shaped_like(values)
         arrays = _arrays(model)

@@ -3,6 +3,7 @@
 Nothing here writes to them.
 """
 
+import logging
 import os
 import secrets
 import time
@@ -16,10 +17,11 @@ from msgspec import Struct, structs
 from ...protocol.errors import StorageError
 from ...protocol.history import HistoryRows
 from ...protocol.layout import Array, Tensor
-from ...protocol.messages import NO_VERSION, Commit, Logged, Order
+from ...protocol.messages import NO_VERSION, Commit, Found, Logged, Order
 from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.storage.disk import KeptArrays
 from ...runtime.storage.store import Store, watching
 from ..copies import StateCopy
 from ..snapshot import Snapshot, snapshot_of
@@ -27,7 +29,9 @@ from .checkpoints import array_name, checkpoint_of
 from .ledger import Ledger, StateRecord, state_for_history
 from .recovery import read_ledger, recover
 from .shard.executor import Shard
-from .shard.merge import ROUNDS, arrays_for, is_banded
+from .shard.merge import ROUNDS, Span, arrays_for, is_banded
+
+logger = logging.getLogger("syncline")
 
 Directories = Sequence[str | os.PathLike[str]]
 
@@ -38,7 +42,7 @@ class UnfitError(StorageError):
 
 def read_states(directories: Directories) -> dict[str, Snapshot]:
     """The newest version of every state. Give every shard's directory, in any order."""
-    with watching(directories, must_rest=False), _recovered(directories) as shards:
+    with watching(directories, must_rest=False), recovered(directories) as shards:
         born = {
             key: record for key, record in shards[0].ledger.states.items() if record.version != NO_VERSION
         }
@@ -54,14 +58,27 @@ def read_history(directory: str | os.PathLike[str], name: str | None) -> History
 
 def _snapshot(shards: list[Shard], key: int) -> Snapshot:
     record = shards[0].ledger.states[key]
+    return snapshot_from(_spans(shards, key), record, record.version, record.weight)
+
+
+def snapshot_from(spans: list[Span], record: StateRecord, version: int, weight: float) -> Snapshot:
     layout = record.definition.layout(1)
-    masters = [_gather(shards, key, tensor, "values", (0, tensor.size)) for tensor in layout.tensors]
-    return snapshot_of(layout, record.definition, masters, record.version, record.weight)
+    masters = [_gather(spans, tensor, "values", (0, tensor.size)) for tensor in layout.tensors]
+    return snapshot_of(layout, record.definition, masters, version, weight)
+
+
+def _spans(shards: list[Shard], key: int) -> list[Span]:
+    return [shard.states[key].span for shard in shards]
+
+
+def kept_spans(shards: list[Shard], key: int, version: int) -> list[Span]:
+    parts = (shard for shard in shards if shard.states[key].takes_part)
+    return [shard.states[key].span.holding(shard.shelving.read(key, version)) for shard in parts]
 
 
 def reshard(directories: Directories, new_directories: Directories) -> None:
     """Write the same states, bit for bit, as one new directory for each new shard. The old ones stay."""
-    with watching(directories, must_rest=True), _recovered(directories) as shards, ExitStack() as stack:
+    with watching(directories, must_rest=True), recovered(directories) as shards, ExitStack() as stack:
         stores = [stack.enter_context(closing(Store(directory))) for directory in new_directories]
         for store in stores:
             if store.load() is not None or list(store.records()):
@@ -78,12 +95,34 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
             places={},
             sealed=0,
         )
+        for key, record in ledger.states.items():
+            for kept in list(record.kept.versions):
+                try:
+                    _deal_kept(kept_spans(shards, key, kept.version), (key, kept.version), record, stores)
+                except StorageError as error:
+                    logger.warning("Version %d of %r is no longer kept. %s", kept.version, record.name, error)
+                    record.kept.forget([kept.version])
+        # It is never executed. The leader needs an entry at each shard's position, to compare their epochs.
+        tail = [Logged(ledger.index, ledger.epoch, Found(ledger.cluster, len(stores), stores[0].id))]
         for index, store in enumerate(stores):
             arrays: dict[str, Array] = {}
             for key, record in ledger.states.items():
                 spans = record.definition.layout(len(stores)).spans.get(index, {})
                 arrays |= {array_name(key, *place): array for place, array in _arrays(shards, key, spans)}
-            store.save(checkpoint_of(ledger, [], arrays), store.segment)
+            store.save(checkpoint_of(ledger, tail if len(stores) > 1 else [], arrays), store.segment)
+
+
+def _deal_kept(old: list[Span], key: tuple[int, int], record: StateRecord, stores: list[Store]) -> None:
+    layout = record.definition.layout(len(stores))
+    names = {index: list(own) for span in old for index, own in span.arrays.items()}
+    for shard, spans in layout.spans.items():
+        arrays: KeptArrays = {
+            index: {
+                name: _gather(old, layout.tensors[index], name, span) for name in names.get(index, ["values"])
+            }
+            for index, span in spans.items()
+        }
+        stores[shard].shelf.put(key, arrays)
 
 
 def _anew(record: StateRecord) -> StateRecord:
@@ -99,10 +138,9 @@ def _arrays(
     tensors = definition.layout(1).tensors
     settings = resolve(definition.options)
     for number, span in spans.items():
-        for name in arrays_for(tensor := tensors[number], settings):
-            yield (number, name), _gather(shards, key, tensor, name, span)
-        if is_banded(tensor, settings):
-            yield (number, ROUNDS), _gather_rounds(shards, key, tensor)[tensor.bands(*span)]
+        tensor = tensors[number]
+        for name in arrays_for(tensor, settings) + [ROUNDS] * is_banded(tensor, settings):
+            yield (number, name), _gather(_spans(shards, key), tensor, name, span)
 
 
 class StoreSummary(Struct):
@@ -119,11 +157,14 @@ class StoreSummary(Struct):
 def summarize(directory: str | os.PathLike[str]) -> StoreSummary:
     """Raises if any of it is missing or damaged."""
     with watching([directory], must_rest=False), closing(Store(directory, read_only=True)) as store:
-        shard, tail = recover(store, _resources())
+        return summary_of(*recover(store, own_resources()))
+
+
+def summary_of(shard: Shard, tail: Sequence[Logged]) -> StoreSummary:
     ledger = shard.ledger
     levels_from = tail[0].index - 1 if tail else ledger.index
     is_hollow = any(record.hollow for record in ledger.states.values())
-    return StoreSummary(store.id, ledger.stores, ledger.index, levels_from, bool(ledger.states), is_hollow)
+    return StoreSummary(shard.store, ledger.stores, ledger.index, levels_from, bool(ledger.states), is_hollow)
 
 
 def fit_together(summaries: list[StoreSummary]) -> bool:
@@ -146,7 +187,7 @@ class Survivors:
         with watching(directories, must_rest=False):
             for directory in directories:
                 with closing(Store(directory, read_only=True)) as store:
-                    found.append(recover(store, _resources()))
+                    found.append(recover(store, own_resources()))
         found.sort(key=lambda pair: (-pair[0].ledger.index, -len(pair[1])))
         self._ledger = ledger = found[0][0].ledger if found else Ledger()
         self._shards: list[Shard] = []
@@ -192,6 +233,7 @@ class Survivors:
             else:
                 old = self.reached[name][0]
                 states[key] = structs.replace(_anew(self._shards[0].ledger.states[old]), receipts={})
+                states[key].kept.lose("Earlier ones went when the run was rebuilt without one of its stores.")
                 own = _arrays(self._shards, old, states[key].definition.layout(1).spans[0])
             arrays |= {array_name(key, *place): array for place, array in own}
         with closing(Store(directory)) as store:
@@ -210,7 +252,7 @@ def _arrays_from_copy(copy: StateCopy) -> Iterator[tuple[tuple[int, str], Array]
             yield (tensor.index, ROUNDS), np.zeros(len(tensor.bands(0, tensor.size)), np.int64)
 
 
-def _resources() -> ProcessResources:
+def own_resources() -> ProcessResources:
     return ProcessResources(Stopwatch(time.monotonic, "wait"))
 
 
@@ -227,11 +269,11 @@ def _take_in_remainders(shards: list[Shard]) -> None:
 
 
 @contextmanager
-def _recovered(directories: Directories) -> Iterator[list[Shard]]:
+def recovered(directories: Directories) -> Iterator[list[Shard]]:
     """All shards in order, each brought level with the leader."""
     with ExitStack() as stack:
         stores = [stack.enter_context(closing(Store(directory, read_only=True))) for directory in directories]
-        resources = _resources()
+        resources = own_resources()
         found = {store.id: recover(store, resources) for store in stores}
         leaders = [
             (shard, tail) for shard, tail in found.values() if shard.index == 0 or not shard.ledger.index
@@ -273,15 +315,13 @@ def _level(shard: Shard, leader: Shard, tail: Iterable[Logged]) -> None:
         )
 
 
-def _gather_rounds(shards: list[Shard], state: int, tensor: Tensor) -> Array:
-    held = (shard.states[state].span.arrays for shard in shards)
-    return np.concatenate([arrays[tensor.index][ROUNDS] for arrays in held if tensor.index in arrays])
-
-
-def _gather(shards: list[Shard], state: int, tensor: Tensor, name: str, span: tuple[int, int]) -> Array:
+def _gather(spans: list[Span], tensor: Tensor, name: str, wanted: tuple[int, int]) -> Array:
+    if name == ROUNDS:
+        held = [span.arrays[tensor.index][ROUNDS] for span in spans if tensor.index in span.arrays]
+        return np.concatenate(held)[tensor.bands(*wanted)]
     parts = []
-    for span_of_shard in (shard.states[state].span for shard in shards):
-        start, stop = span_of_shard.bounds.get(tensor.index, (0, 0))
-        if max(start, span[0]) < min(stop, span[1]):
-            parts.append(span_of_shard.arrays[tensor.index][name][max(0, span[0] - start) : span[1] - start])
+    for span in spans:
+        start, stop = span.bounds.get(tensor.index, (0, 0))
+        if max(start, wanted[0]) < min(stop, wanted[1]):
+            parts.append(span.arrays[tensor.index][name][max(0, wanted[0] - start) : wanted[1] - start])
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, tensor.master), *parts])

@@ -58,7 +58,7 @@ class Checkpointer:
         shard = self._shard
         if self._stage is not CheckpointStage.IDLE:
             return
-        due = shard.ledger.index - self._index > ENTRIES
+        due = shard.ledger.index - self._index > ENTRIES or shard.shelving.has_pins
         if not due and (self.journal_bytes > JOURNAL_BYTES or shard.merged_elements > MERGED_ELEMENTS):
             # A large state is not written more often than its journal repays.
             elements = sum(state.span.elements for state in shard.states.values())
@@ -106,6 +106,7 @@ class Checkpointer:
 
     def _saved(self, waiting: list[Callable[[], None]]) -> None:
         self._stage = CheckpointStage.IDLE
+        self._shard.shelving.unpin(self._index)
         for done in waiting:
             done()
         if self._waiting:

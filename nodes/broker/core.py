@@ -32,6 +32,7 @@ from ...runtime.storage.disk import Disk, Extent
 from .admission import Admission
 from .checkpoints import Checkpointer, CheckpointMeta
 from .leader.custody import custody_of
+from .leader.keeping import KeepFlags
 from .leader.log import Follower, Log
 from .leader.requests import Leader
 from .leader.status import status_of
@@ -78,6 +79,7 @@ class BrokerConfig:
     heir: Heir | None = None  # it counts only while the store is blank
     liveness: float = 15.0
     limits: Limits = field(default_factory=Limits)
+    keep: KeepFlags = field(default_factory=KeepFlags)
 
 
 class BrokerCore:
@@ -157,6 +159,7 @@ class BrokerCore:
             partial(host.stopped, None),
             self._admission.turn_away,
             max(_HEIRS_SECONDS, _HEIRS_SHARE_OF_LIVENESS * config.liveness) if is_heir else config.liveness,
+            config.keep,
         )
         self.shard.start(host, self._disk, host.spill, config.limits, partial(self.leader.hear, 0))
         if not log.ledger.index:

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ...protocol.errors import LimitError
-from ...protocol.layout import Layout
+from ...protocol.layout import Kind, Layout
 from ...protocol.messages import MemoryForStates
 from ...runtime.lane import MOST_THREADS
 from ...runtime.limits import Limits
 from ...runtime.options import Settings
+from ...runtime.rules import RULES
 from .shard.bands import work_bytes
 from .shard.merge import arrays_for, is_banded
 
@@ -37,6 +38,15 @@ class Footprint(NamedTuple):
                 bands += len(tensor.bands(start, stop))
                 most_work = max(most_work, work_bytes(tensor))
         return cls(span_bytes, array_bytes, min(bands, MOST_THREADS) * most_work)
+
+
+def kept_bytes(layout: Layout, rule: str) -> int:
+    """On all shards' disks, for one kept version: the values and the rule's memory."""
+    slots = RULES[rule].slots
+    sizes = (
+        (tensor.size * tensor.master.itemsize, tensor.kind is Kind.PARAMETER) for tensor in layout.tensors
+    )
+    return sum(size * (1 + slots * is_parameter) for size, is_parameter in sizes)
 
 
 def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> int:

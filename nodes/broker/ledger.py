@@ -14,9 +14,12 @@ from ...protocol.messages import (
     Drop,
     Enrol,
     Evict,
+    Forget,
     Found,
     Gap,
     Join,
+    Keep,
+    Keeping,
     Leave,
     Logged,
     Noted,
@@ -24,8 +27,12 @@ from ...protocol.messages import (
     Receipt,
     Refill,
     Remainder,
+    Retune,
+    Rollback,
 )
+from ...runtime.options import resolve
 from .history import StateHistory
+from .kept import KeptVersion, KeptVersions
 
 REMEMBERED_SENDERS = 4096  # beyond the members; a sender that is forgotten must open the state anew
 _REMEMBERED_REFILLS = 32  # of those that left gaps
@@ -49,6 +56,8 @@ class StateRecord(Struct):
     inherited: dict[int, int] = {}  # by term: the version with which its leader began
     history: StateHistory = field(default_factory=StateHistory)
     position: Batches | None = None  # of the sampler: all that has counted
+    kept: KeptVersions = field(default_factory=KeptVersions)
+    retunings: int = 0
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
@@ -58,6 +67,9 @@ class StateRecord(Struct):
         return not self.settled(sender, seq) or any(
             (d.sender, d.seq) == (sender, seq) for d in self.remainders
         )
+
+    def has_span(self, shard: int, shards: int) -> bool:
+        return self.version != NO_VERSION and bool(self.definition.layout(shards).spans.get(shard))
 
     def _commit(self, entry: Commit) -> None:
         self.version = entry.version
@@ -81,8 +93,12 @@ class StateRecord(Struct):
     def _lose(self, entry: Evict, shards: int) -> None:
         if entry.shard == 0:
             self.inherited[entry.term] = self.version
-        if self.version != NO_VERSION and self.definition.layout(shards).spans.get(entry.shard):
+        if self.has_span(entry.shard, shards):
             self.hollow.setdefault(entry.shard, self.version)
+            self.kept.lose(
+                f"Those up to version {self.version} were lost with shard {entry.shard}, since the workers "
+                "that refill a shard hold only the newest."
+            )
         self.remainders = [
             structs.replace(delta, owners=[owner for owner in delta.owners if owner != entry.shard])
             for delta in self.remainders
@@ -96,6 +112,32 @@ class StateRecord(Struct):
         kept = sorted({gap.until for gap in gaps})[-_REMEMBERED_REFILLS:]
         self.gaps = [gap for gap in gaps if gap.until >= kept[0]]
         self._note(Receipt(entry.gift, 1, entry.version))
+
+    def _keep(self) -> None:
+        rule = resolve(self.definition.options).rule.name
+        self.kept.versions.append(
+            KeptVersion(self.version, self.weight, rule, self.round_size, self.position)
+        )
+
+    def rollback_to(self, key: int, version: int, request: int, time: float) -> Rollback:
+        return Rollback(key, self.version + 1, version, self.kept.get(version).weight, request, time)
+
+    def _roll_back(self, entry: Rollback) -> None:
+        kept = self.kept.get(entry.to)
+        self.kept.note(entry)
+        self.version = entry.version
+        self.weight = entry.weight
+        self.round_size = kept.round_size
+        self.position = kept.position
+        self.remainders = []
+        self.holds_back = False
+        self.history.add(entry.version, entry.weight, entry.time, event=f"rollback to version {entry.to}")
+        self.gaps = []
+
+    def _retune(self, entry: Retune) -> None:
+        self.definition = structs.replace(self.definition, options=entry.options, tiled=entry.tiled)
+        self.retunings += 1
+        self.gaps = []
 
     def has_shown(self, version: int, term: int) -> bool:
         """Whether a version that was seen in that term is part of this history."""
@@ -162,6 +204,16 @@ class Ledger(Struct):
                 del self.states[entry.state]
             case Refill():
                 self.states[entry.state]._refill(entry)
+            case Keeping():
+                self.states[entry.state].kept.set(entry)
+            case Keep():
+                self.states[entry.state]._keep()
+            case Forget():
+                self.states[entry.state].kept.forget(entry.versions)
+            case Rollback():
+                self.states[entry.state]._roll_back(entry)
+            case Retune():
+                self.states[entry.state]._retune(entry)
             case Evict():
                 self.stores[entry.shard] = entry.store
                 self.terms[entry.shard] = entry.term

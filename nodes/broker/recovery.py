@@ -68,9 +68,9 @@ def _following(store: Store) -> Iterator[None]:
 
 def _restore(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
     if (checkpoint := store.load()) is None:
-        return Shard(store.id, resources), deque()
+        return Shard(store.id, resources, shelf=store.shelf), deque()
     meta = msgspec.msgpack.decode(checkpoint.meta, type=CheckpointMeta)
-    shard = Shard(store.id, resources, meta.ledger)
+    shard = Shard(store.id, resources, meta.ledger, store.shelf)
     for key, state in shard.states.items():
         for tensor, arrays in state.span.arrays.items():
             for name, blank in arrays.items():

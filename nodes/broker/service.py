@@ -46,6 +46,7 @@ from ...runtime.storage.store import Store
 from ...runtime.storage.writer import ThreadedDisk, Writer
 from ...runtime.timers import Timers
 from .core import BrokerConfig, BrokerCore
+from .leader.keeping import KeepFlags
 from .recovery import recover
 from .shard.executor import Shard
 from .uplink import Heir
@@ -53,6 +54,7 @@ from .uplink import Heir
 logger = logging.getLogger("syncline")
 
 _MOST_SHARDS = 1024
+_MOST_KEPT = 1000
 _PLACE_SECONDS = 1.0
 
 
@@ -62,6 +64,7 @@ class Broker:
     `bind` is where it listens; port 0 takes a free one. Beyond loopback it needs `key`, the path of a key
     file that is made if missing, or `insecure`. The first of several shards is told their number, `shards`;
     each other is told its `leader`, and may `advertise` the address at which workers reach it.
+    A directory keeps the last `keep` of the versions whose number `keep_every` divides; by default, a few.
     """
 
     def __init__(
@@ -77,6 +80,8 @@ class Broker:
         announce_port: int = 0,
         limits: Limits | None = None,
         liveness: float = 15.0,
+        keep: int | None = None,
+        keep_every: int | None = None,
     ) -> None:
         require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
         check_tuning_switch()
@@ -110,6 +115,7 @@ class Broker:
             shards=shards,
             liveness=float(liveness),
             limits=limits or Limits(),
+            keep=_keep_flags(keep, keep_every, directory is not None),
         )
         self._stopwatch: Stopwatch = Stopwatch(time.monotonic, "wait")
         self._service: _Service | None = None
@@ -162,6 +168,15 @@ class Broker:
         await service.close()
         if kind is None:
             service.raise_failure()
+
+
+def _keep_flags(keep: int | None, every: int | None, durable: bool) -> KeepFlags:
+    for flag, value, most in (("--keep", keep, _MOST_KEPT), ("--keep-every", every, 10**9)):
+        if value is not None and (type(value) is not int or not 0 <= value <= most):
+            raise UsageError(f"{flag} is a whole number from 0 to {most:,}, not {value!r:.40}.")
+        if value and not durable:
+            raise UsageError(f"Versions are kept in the broker's directory. Add --dir, or leave out {flag}.")
+    return KeepFlags(keep, every)
 
 
 def _place_of(bound: str, leader: str | None) -> str:

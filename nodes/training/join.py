@@ -53,6 +53,7 @@ def join(
     wait: bool = True,
     exclude: Iterable[str] = (),
     include: Iterable[str] = (),
+    fresh: bool = False,
     **options: Any,
 ) -> Run:
     """Make this process a worker on the state `name`, and load its newest version into `model`.
@@ -65,11 +66,12 @@ def join(
     sync travels. With `fragments`, it does too, and the model syncs in that many parts, in turn.
     `check_frozen=False` skips comparing frozen parameters with the other workers'. `broker`
     defaults to SYNCLINE_BROKER; with neither, the script trains alone. With `wait=False`, closing does not
-    wait for the other workers. `options` are those of `Client.open`.
+    wait for the other workers. With `fresh`, the state is discarded, and starts anew from this model.
+    `options` are those of `Client.open`.
     """
     named = options.pop("_given")
     steps, seconds = parse_interval(every)
-    _check(auto, fragments)
+    _check(auto, fresh, fragments)
     to_wire(options)  # so that a script that trains alone meets a bad option too
     adapter = adapt(model)
     adapter.exclude = Selection("exclude", exclude)
@@ -88,16 +90,20 @@ def join(
     if address and "auto" not in named:
         _mention_auto()
     # A notebook cell that is run again must not leave its earlier self holding up the rounds.
-    if earlier := _open_runs.get((id(model), name, address)):
-        earlier._leave()
-    run = Run(adapter, RunSettings(name, address, given, auto, check_frozen, wait, options, optimizers))
+    for (owner, *state), earlier in list(_open_runs.items()):
+        if state == [name, address] and (owner == id(model) or (fresh and earlier._is_this_threads())):
+            earlier._leave()
+    run = Run(
+        adapter, RunSettings(name, address, given, auto, check_frozen, wait, options, optimizers, fresh)
+    )
     _open_runs[id(model), name, address] = run
     return run
 
 
-def _check(auto: object, fragments: object) -> None:
-    if not isinstance(auto, bool):
-        raise UsageError(f"auto is True or False, not {auto!r:.40}.")
+def _check(auto: object, fresh: object, fragments: object) -> None:
+    for name, flag in {"auto": auto, "fresh": fresh}.items():
+        if not isinstance(flag, bool):
+            raise UsageError(f"{name} is True or False, not {flag!r:.40}.")
     if (
         isinstance(fragments, bool)
         or not isinstance(fragments, Integral)

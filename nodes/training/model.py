@@ -1,12 +1,20 @@
 """The script's model, as a run lends it out and takes it back."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..adapters.base import Adapter, Arrays
+from ..adapters.moments import Moments
 from ..adapters.optimizers import Copies
 from .checks.checks import Checks
 
+log = logging.getLogger("syncline")
+
+_MOMENTS_STAY = (
+    "An optimizer's moments may still hold what the rollback undid, and stall it. syncline clears those of "
+    "a PyTorch optimizer that join() is given. With any other, restart this worker."
+)
 # Optimizers make their copies in their first steps, and a copy is plainest to see while it is new.
 _FIRST_STEPS = 16
 
@@ -22,6 +30,7 @@ class JoinedModel:
     ) -> None:
         self._adapter = adapter
         self._copies = Copies(optimizers, adapter)
+        self._moments = Moments(optimizers, adapter)
         self._looks_left = _FIRST_STEPS if optimizers else 0
         self.checks = Checks(adapter, arrays, frozen, self._copies)
         self._is_seen = False  # in this visit
@@ -71,6 +80,14 @@ class JoinedModel:
         self._adapter.write()
         self._copies.follow(afresh)
         self._note_left(arrays)
+
+    def start_anew(self) -> None:
+        """After a rollback has overwritten the weights."""
+        if not self._moments.clear(self._copies):
+            log.warning(_MOMENTS_STAY)
+        self._looks_left = _FIRST_STEPS if self._copies.optimizers else 0
+        self.wants_step = bool(self._looks_left) or self.checks.wants_step
+        self.checks.forget_the_way()
 
     def _note_left(self, arrays: Arrays) -> None:
         self.checks.left(arrays)

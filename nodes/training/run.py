@@ -55,6 +55,7 @@ class RunSettings:
     wait: bool
     options: dict[str, Any]
     optimizers: list[object]
+    fresh: bool
 
 
 class RunPhase(Enum):
@@ -124,6 +125,7 @@ class Run:
             stopping = self._links.stopping
             arrived_at = self._state.base.arrived_at
             arrived = self._state.base.is_moving and arrived_at < math.inf
+            arrived = arrived or self._syncer.must_go_back
             if self._model.wants_step:
                 self._model.step()
         due = self._pacer.step(monotonic(), arrived_at)
@@ -202,6 +204,8 @@ class Run:
         if self._adapter.has_weights():
             self._open(after_first_batch)
             return
+        if self._settings.fresh:
+            return
         # A thread of its own, because this one may already be running an event loop.
         with ThreadPoolExecutor(1) as pool:
             newest = pool.submit(asyncio.run, _newest(self._settings.address, self._settings.name)).result()
@@ -225,6 +229,7 @@ class Run:
             dict(adapter.aliases),
             adapter.complex,
             tiled=settings.auto or settings.given.fragments > 1,
+            fresh=settings.fresh,
         )
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
         defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}
@@ -311,6 +316,9 @@ class Run:
                 self._model,
                 self._syncer,
             )  # the base is as large as the model
+
+    def _is_this_threads(self) -> bool:
+        return self._phase is RunPhase.JOINED and self._sibling.thread == threading.get_ident()
 
     def _refuse_forked_child(self) -> None:
         if os.getpid() != self._process:

@@ -40,8 +40,14 @@ class Syncer:
         self._model = model
         self._tally = tally
         self._pacer = pacer
+        self._rollback = state.base.rollback  # the last that the model and the tally have followed
         self.sibling = Sibling(state, self._hand_over)
         self.synced_elements = 0  # in all syncs so far
+
+    @property
+    def must_go_back(self) -> bool:
+        """Replicas hear of a rollback at different steps, so they follow it at their next sync."""
+        return self._state.inflight.is_undone(self._state.base.version) and not self._adapter.replicated
 
     def advance(self, due: bool) -> bool:
         """After a step: land what is in flight, and begin the next sync if it is `due`. False if it did not.
@@ -51,7 +57,8 @@ class Syncer:
         can_go_on = not self._adapter.replicated
         with self._model.visit():
             try:
-                self._land(can_go_on)
+                if self._land(can_go_on):
+                    return True
             except Cancelled:
                 return False
             if due:
@@ -61,8 +68,8 @@ class Syncer:
 
     def sync(self) -> None:
         with self._model.visit():
-            self._land(can_go_on=False)
-            self._push(can_go_on=False, occasion=Occasion.ASKED)
+            if not self._land(can_go_on=False):
+                self._push(can_go_on=False, occasion=Occasion.ASKED)
 
     def flush(self) -> None:
         """A sampler's loop has no more to train, so the run may be about to close."""
@@ -72,10 +79,12 @@ class Syncer:
     def wait_for_batches(self, call: Steps[None]) -> None:
         self._wait_for(call, can_go_on=False)
 
-    def _land(self, can_go_on: bool) -> None:
-        """Apply the sync that is in flight, waiting for it if need be."""
+    def _land(self, can_go_on: bool) -> bool:
+        """Apply the sync that is in flight, waiting for it if need be. True if a rollback took its place."""
         base = self._state.base
-        while base.is_moving:
+        while base.is_moving or self.must_go_back:
+            if not base.is_moving:
+                self._thread.block(self._state.follow_rollback())
             began = monotonic()
             try:
                 if not base.can_land:
@@ -84,6 +93,13 @@ class Syncer:
                 self._with_arrays(partial(self._state.land, only=only), can_go_on, only=only)
             finally:
                 self._note_time(began)
+        if base.rollback == self._rollback:
+            return False
+        self._tally.drop()
+        self._model.start_anew()
+        self._pacer.left(monotonic())
+        self._rollback = base.rollback
+        return True
 
     def _push(self, can_go_on: bool, occasion: Occasion) -> None:
         began = monotonic()

@@ -62,6 +62,11 @@ class Tally:
         self.merged += self.samples
         self.clear()
 
+    def drop(self) -> None:
+        """A rollback has overwritten these steps."""
+        self._losses.clear()
+        self.clear()
+
     def clear(self, staying: Collection[int] = ()) -> None:
         """A delta has left, with all tensors but those."""
         self._unsent = {tensor: self._unsent.get(tensor, 0.0) + self.samples for tensor in staying}

@@ -27,6 +27,11 @@ logger = logging.getLogger("syncline")
 
 T = TypeVar("T")
 
+_ROLLED_BACK = (
+    "State %r was rolled back to version %d. This worker has dropped what it had trained since its last "
+    "sync, and loaded version %d."
+)
+
 
 class SyncPhase(Enum):
     """Where the base is. Only while it is RESTING is it one whole version, which `pull` may share."""
@@ -49,6 +54,7 @@ class Base:
         self.phase = SyncPhase.MISSING
         self.version = opened.version  # that the caller's arrays last took in
         self.weight = opened.weight
+        self.rollback = opened.rollback  # the last up to that version
         self._transfers = transfers
         self._layout = layout
         self._settings = settings
@@ -70,6 +76,7 @@ class Base:
         self.phase = SyncPhase.RESTING
         self.version = self._replica.version
         self.weight = self._replica.weight
+        self.rollback = self._replica.rollback
         self._sync = None
 
     def track_remainder(self) -> None:
@@ -156,6 +163,17 @@ class Base:
         synced.encoded()
         self.sent_at = self._transfers.now()
 
+    def give_up(self) -> None:
+        """In place of a sync, for arrays that a rollback has made worthless. `land` overwrites them."""
+        assert self.phase is SyncPhase.RESTING
+        self.phase = SyncPhase.RELOADING
+
+    @property
+    def _crosses_a_rollback(self) -> bool:
+        """Whether the newest answer has one that the caller's arrays lack."""
+        rollback = self._replica.answer and self._replica.answer.rollback
+        return bool(rollback and rollback.version > self.version)
+
     @property
     def is_moving(self) -> bool:
         return self.phase not in (SyncPhase.RESTING, SyncPhase.MISSING)
@@ -188,6 +206,8 @@ class Base:
         delta, synced = self._sync
         if not (delta.receipt and not delta.receipt.error and self._replica.complete):
             return None
+        if self._crosses_a_rollback:
+            return None
         return {tensor.index for tensor in synced.tensors} | self._replica.tensors_set_aside
 
     def land(self) -> Steps[Error | None]:
@@ -202,9 +222,11 @@ class Base:
         delta, synced = self._sync
         receipt = yield from self._transfers.verdict(delta)
         if receipt.error == m.STALE:
+            before = self.rollback
             yield from self.reload()
-            dropped = "This worker's delta was %s, so it was dropped, and version %d was loaded."
-            logger.warning(dropped, receipt.text, self.version)
+            if self.rollback == before:
+                dropped = "This worker's delta was %s, so it was dropped, and version %d was loaded."
+                logger.warning(dropped, receipt.text, self.version)
             return None
         if not receipt.error:
             overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless
@@ -216,6 +238,10 @@ class Base:
                 None if self._left else self._digests,
             )
             if not (yield from self._transfers.receive(self._replica, landing, self._local.is_whole)):
+                return None
+            if self._crosses_a_rollback:  # the remainder, and any later steps, are from before it
+                self._sync = None
+                yield from self.reload()
                 return None
             yield from self._note_losses(synced, receipt)
             if not self._settings.codec.lossless:
@@ -252,6 +278,10 @@ class Base:
             if hand := self._transfers.inflight.hand:
                 hand.discard_training()
             yield from self.load()
+        if self._crosses_a_rollback and (rollback := self._replica.rollback):
+            self.lost = {}
+            name = self._transfers.inflight.name
+            logger.warning(_ROLLED_BACK, name, rollback.to, self._replica.version)
         self._rest()
 
     def load(self) -> Steps[None]:

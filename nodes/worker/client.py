@@ -6,9 +6,10 @@ import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
+from ...protocol.errors import UsageError
 from ...protocol.history import HistoryRows
 from ...protocol.layout import Array
-from ...protocol.messages import NO_VERSION
+from ...protocol.messages import NO_VERSION, Rollback
 from ...protocol.status import Status
 from ...runtime.ranks import world_size
 from ...runtime.timers import Timers
@@ -43,6 +44,16 @@ def connect_as_operator(
 async def history_from(client: "Client", name: str | None, edition: int = 0) -> HistoryRows:
     thread = client._thread
     return await thread.call(ask_history(thread.core.links, name, edition), timed=False)
+
+
+async def roll_back(client: "Client", name: str, version: int) -> Rollback:
+    """An operator's client will do."""
+    return await client._thread.call(client._thread.core.roll_back(name, version))
+
+
+async def pull_kept(client: "Client", name: str, version: int) -> Snapshot:
+    state = await client.observe(name, wait=False)
+    return await client._thread.call(state._state.pull_kept(version))
 
 
 class Client:
@@ -83,12 +94,17 @@ class Client:
         """True once the broker has been asked to stop: push what is left, and close."""
         return self._thread.core.links.stopping
 
-    async def open(self, name: str, init: Mapping[str, Any] | None = None, **options: Any) -> "State":
+    async def open(
+        self, name: str, init: Mapping[str, Any] | None = None, *, fresh: bool = False, **options: Any
+    ) -> "State":
         """Become a worker on a state. The first `init` to arrive is version 0; without one, wait for it.
 
-        The options are `rule`, `codec`, `mode`, `workers`, `grace` and `staleness`.
+        The options are `rule`, `codec`, `mode`, `workers`, `grace` and `staleness`. With `fresh`, a state
+        of that name that has no workers is discarded first.
         """
-        model = None if init is None else Model(init)
+        if not isinstance(fresh, bool) or (fresh and init is None):
+            raise UsageError("fresh is True or False, and True needs an `init` to start from.")
+        model = None if init is None else Model(init, fresh=fresh)
         opening = self._thread.core.open(name, model, options, {"workers": world_size()})
         state = State(self._thread, await self._thread.call(opening))
         if any(earlier.name == name for earlier in self._workers):

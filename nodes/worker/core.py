@@ -39,6 +39,7 @@ class Model:
     aliases: dict[str, str] = field(default_factory=dict)
     complex: list[str] = field(default_factory=list)
     tiled: bool = False
+    fresh: bool = False  # it is to replace a state of that name
 
 
 class HoldUp(NamedTuple):
@@ -80,7 +81,9 @@ class WorkerCore:
             layout = definition.layout(1)
             self.links.host.load_kernels(layout.traffic, layout.float_sizes)
         while True:
-            state, opened = yield from self._open(name, "worker", wanted, definition)
+            state, opened = yield from self._open(
+                name, "worker", wanted, definition, fresh=bool(model and model.fresh)
+            )
             try:
                 if arrays is not None and opened.version == m.NO_VERSION:
                     yield from state.base.adopt(arrays, (yield from state.replace(arrays)))
@@ -114,7 +117,7 @@ class WorkerCore:
         elements = sum(tensor.size for tensor in tensors)
         self.links.framed(m.Open(0, "", 0, "worker", definition=m.Definition(specs, defaults)))
         if elements >= _VETTED_ELEMENTS and isinstance(name, str):
-            vet = m.Vet(next(self.links.ids), name, wanted, m.Definition(specs, defaults))
+            vet = m.Vet(next(self.links.ids), name, wanted, m.Definition(specs, defaults), model.fresh)
             yield from self.links.request(vet, m.Done)
         digest = yield from self._calls.compute(self._lane, partial(fingerprint, tensors, arrays), elements)
         if isinstance(digest, Error):
@@ -124,16 +127,25 @@ class WorkerCore:
         )
 
     def _open(
-        self, name: str, role: m.Role, options: m.Options, definition: m.Definition | None, wait: bool = True
+        self,
+        name: str,
+        role: m.Role,
+        options: m.Options,
+        definition: m.Definition | None,
+        wait: bool = True,
+        fresh: bool = False,
     ) -> Steps[tuple[OpenState, m.Opened]]:
         if not isinstance(name, str) or not name:
             raise UsageError(f"A state's name is a string such as 'model', not {name!r:.40}.")
         links = self.links
         links.want_data()
         yield from links.connected()
-        request = m.Open(next(links.ids), name, links.host.random_id(), role, options, definition, wait)
+        request = m.Open(
+            next(links.ids), name, links.host.random_id(), role, options, definition, wait, fresh
+        )
         explanation = (
-            f"Waiting for state {name!r}: another worker is sending its first values, or a shard is missing."
+            f"Waiting for state {name!r}: another worker is sending its first values, or a shard is missing, "
+            "or its earlier workers may yet come back."
             if definition
             else f"Waiting for a worker to create state {name!r}, by opening it with `init`."
         )
@@ -195,6 +207,11 @@ class WorkerCore:
     def status(self) -> Steps[Status]:
         reply = yield from self.links.request(m.AskStatus(next(self.links.ids)), m.StatusReply)
         return reply.status
+
+    def roll_back(self, name: str, version: int) -> Steps[m.Rollback]:
+        ask = m.AskRollback(next(self.links.ids), name, version, self.links.host.random_id())
+        waiting = f"Waiting for the shards to read version {version}."
+        return (yield from self.links.request(ask, m.RollbackDone, explanation=waiting)).rollback
 
     def next_status(self, hints: int | None) -> Steps[tuple[Status, int] | None]:
         """The status after the next announcement, with the count of them so far. None once stopped."""

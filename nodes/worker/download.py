@@ -10,6 +10,7 @@ class Download(ABC):
     """Remembers how far each shard's stream got, so that asking again repeats no patch."""
 
     rows: dict[int, bytes] | None = None
+    kept: int | None = None  # the version that is wanted, if not the newest
 
     def __init__(self, shards: Iterable[int], version: int = NO_VERSION) -> None:
         self._held = dict.fromkeys(shards, version)
@@ -43,7 +44,7 @@ class Download(ABC):
 
     def fetch(self, request: int, sender: int) -> Fetch:
         self.request = request
-        return Fetch(request, sender, self.version, self.rows)
+        return Fetch(request, sender, self.version if self.kept is None else NO_VERSION, self.rows, self.kept)
 
     def begin(self, shard: int, begin: Begin) -> None:
         self.answer = begin

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.batches import Batches
-from ...protocol.errors import Error
+from ...protocol.errors import Error, error_named
 from .delta import Delta
 from .download import Download
 from .links import Links, state_lost
@@ -43,6 +43,7 @@ class InFlight:
         self.shards = shards
         self.seen = opened.version
         self._seen_in = links.term
+        self._retunings = opened.retunings
         self.seq = 0
         self.failure: Error | None = None
         self.delta: Delta | None = None
@@ -51,22 +52,30 @@ class InFlight:
         self.has_copy = False
         self.plan: m.SyncPlan | None = None
         self.hand: BatchHolder | None = None
+        self.rollback = opened.rollback  # the last that it has heard of
         self._downloads: list[Download] = []
         links.openings[sender] = self
 
     def resumption(self) -> m.Resume:
         holds = self.hand.holds() if self.hand else None
-        return m.Resume(self.state, self.sender, self.role, self.seen, self._seen_in, holds)
+        return m.Resume(self.state, self.sender, self.role, self.seen, self._seen_in, holds, self._retunings)
 
     def _see(self, version: int) -> None:
         if version > self.seen:
             self.seen = version
             self._seen_in = self._links.term
 
-    def next_push(self, weight: float) -> m.Push:
+    def is_undone(self, version: int) -> bool:
+        """Whether a rollback is known to have come after that version."""
+        return self.rollback is not None and version < self.rollback.version
+
+    def next_push(self, weight: float, origin: int | None = None) -> m.Push:
+        """Without an `origin`, the delta rests on no version, and only a rollback under way voids it."""
         assert self.delta is None, "one delta is in flight at a time"
         self.seq += 1
-        return m.Push(self.sender, self.seq, weight, [])
+        if origin is None:
+            origin = max(self.seen, self.rollback.version if self.rollback else m.NO_VERSION)
+        return m.Push(self.sender, self.seq, weight, [], origin=origin)
 
     def fetch(self, download: Download) -> None:
         download.restart()
@@ -143,6 +152,9 @@ class InFlight:
             version = begin.version if begin.committed is None else begin.committed
             self.settle(m.Receipt(self.sender, delta.push.seq, version, share=begin.share, count=begin.count))
         if download := self._download(begin.request):
+            if begin.error:
+                self.end(error_named(begin.error, begin.text))
+                return False
             self._see(begin.version)
             download.begin(shard, begin)
             self._retire(download)

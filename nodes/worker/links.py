@@ -34,6 +34,7 @@ class Opening(Protocol):
 
     failure: Error | None
     plan: m.SyncPlan | None
+    rollback: m.Rollback | None
     shards: Collection[int]  # those that hold a part of it
     state: int
     has_copy: bool
@@ -302,6 +303,9 @@ class Links:
         elif isinstance(message, m.SyncPlan):
             if opening := self.openings.get(message.sender):
                 opening.plan = message
+        elif isinstance(message, m.RolledBack):
+            if opening := self.openings.get(message.sender):
+                opening.rollback = message.rollback
         elif isinstance(message, m.Recall):
             if opening := self.openings.get(message.sender):
                 opening.recall(message)

@@ -127,8 +127,9 @@ class Pushed:
         if self._codec.peak(data, len(left), tensor.master) <= MAX_MAGNITUDE:
             self._codec.add(data, left, -1.0)
 
-    def commit(self, lane: Lane, influence: Influence) -> None:
+    def commit(self, lane: Lane, influence: Influence, version: int) -> None:
         if self._left:
+            self._remainders.version = version
             elements = self._remainders.work_to_advance(self._left, influence)
             lane.add(None, partial(self._remainders.advance, self._left, influence), elements)
 

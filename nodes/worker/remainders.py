@@ -54,6 +54,7 @@ class PushRemainders:
     def __init__(self) -> None:
         self.arrays: dict[int, Array] = {}
         self.influences: dict[int, Influence] = {}
+        self.version: int | None = None  # that took in the last of those pushes. Set on the core's thread
 
     def work_to_advance(self, left: Mapping[int, Array], influence: Influence) -> int:
         """In elements."""
@@ -77,6 +78,7 @@ class PushRemainders:
     def clear(self) -> None:
         self.arrays.clear()
         self.influences.clear()
+        self.version = None
 
 
 class RemainderCopy:

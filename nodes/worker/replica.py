@@ -11,7 +11,7 @@ from ...protocol import rows
 from ...protocol.codecs import Codec
 from ...protocol.frames import DIGEST_BYTES, Allocate, codec_of, digest, elements_in, joined, split
 from ...protocol.layout import Array, Layout, Tensor
-from ...protocol.messages import NO_VERSION, Form, Patch, Piece
+from ...protocol.messages import NO_VERSION, Form, Patch, Piece, Rollback
 from ...runtime.lane import Lane
 from .download import Download
 
@@ -62,6 +62,7 @@ class Replica(Download):
         self._lane = lane
         self.arrays = arrays or [np.zeros(tensor.size, tensor.master) for tensor in layout.tensors]
         self.weight = 0.0
+        self.rollback: Rollback | None = None  # the last up to its version
         self.whole_version = version  # what the arrays are; NO_VERSION while they are between versions
         self.damaged = False
         self._lent: list[set[int]] = []  # what is due of each loan
@@ -77,6 +78,7 @@ class Replica(Download):
         """Only between downloads."""
         twin = Replica(self._layout, self._codec, self._lane, list(self.share()), self.version)
         twin.weight = self.weight
+        twin.rollback = self.rollback
         twin.share()
         return twin
 

@@ -54,6 +54,7 @@ class OpenState:
         self._remainders = PushRemainders()
         self._last_synced: dict[str, Array] | None = None  # the arrays that hold a sync's remainder
         self._pulled: Replica | None = None
+        self._read_at: int | None = None  # the version of the last pull, until a push has followed it
         donor = Donor(
             links, self._transfers, self.layout, lambda: filter(None, [self.base.replica, self._pulled])
         )
@@ -93,7 +94,7 @@ class OpenState:
 
         handover = Handover(self.layout, [read])
         if any((pieces := handover.pieces()).values()):
-            delta = Delta(self.inflight.next_push(0.0))
+            delta = Delta(self.inflight.next_push(0.0, self.base.version))
             delta.push.remainder = "again"
             yield from self._transfers.send(delta, pieces, handover.fill)
             yield from self._transfers.committed(delta)
@@ -112,6 +113,7 @@ class OpenState:
         transfers = self._transfers
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
+            yield from self._drop_undone_remainders()
             self._links.calls.enter("encode")
             try:
                 weight, loss = _numbers(weight, loss)
@@ -120,11 +122,19 @@ class OpenState:
                 self._skip()
                 raise
             self._links.host.load_kernels(pushed.elements, self.layout.float_sizes)
-            delta = Delta(self.inflight.next_push(weight))
+            delta = Delta(self.inflight.next_push(weight, _oldest(self._read_at, self._remainders.version)))
+            self._read_at = None
             delta.push.loss = loss
-            delta.on_commit = lambda receipt: pushed.commit(transfers.lane, transfers.influence(receipt))
+            delta.on_commit = lambda receipt: pushed.commit(
+                transfers.lane, transfers.influence(receipt), receipt.version
+            )
             yield from self._transfers.send(delta, pushed.pieces, pushed.fill)
             return (yield from self._transfers.committed(delta))
+
+    def _drop_undone_remainders(self) -> Steps[None]:
+        if self._remainders.version is not None and self.inflight.is_undone(self._remainders.version):
+            yield from self._links.calls.drain(self._transfers.lane)  # the last push may still be in it
+            self._remainders.clear()
 
     def replace(self, arrays: Mapping[str, Array]) -> Steps[int]:
         with self._writers.queued() as my_turn:
@@ -167,11 +177,18 @@ class OpenState:
                 self._skip()
                 raise
             with holding:
+                rollback = self.base.rollback
                 if self.base.is_moving and (refusal := (yield from self._land())):
                     logger.warning(_REFUSED_MEANWHILE, refusal)
                 self._links.check(self.inflight)
+                if self.inflight.is_undone(self.base.version):
+                    self.base.give_up()
+                    if not overlap:
+                        yield from self._land()
+                if self.base.is_moving or self.base.rollback != rollback:
+                    return self.base.version
                 self._links.calls.enter("encode")
-                push = self.inflight.next_push(weight)
+                push = self.inflight.next_push(weight, self.base.version)
                 push.loss = loss
                 push.sketch = list(sketch)
                 push.fragment = fragment
@@ -193,6 +210,13 @@ class OpenState:
             with self.base.holding(arrays, only):
                 if refusal := (yield from self._land()):
                     raise refusal
+
+    def follow_rollback(self) -> Steps[None]:
+        """If one is known, the next `land` overwrites the arrays. A sync in flight finds out by itself."""
+        with self._writers.queued() as my_turn:
+            yield from self._transfers.until(my_turn)
+            if self.base.phase is SyncPhase.RESTING and self.inflight.is_undone(self.base.version):
+                self.base.give_up()
 
     def load_base(self, arrays: Mapping[str, Array]) -> Steps[int]:
         with self._writers.queued() as my_turn:
@@ -228,6 +252,7 @@ class OpenState:
         if self.settings.codec.lossless:
             return None
         self._links.calls.enter("encode")
+        yield from self._drop_undone_remainders()
         yield from self._links.calls.drain(self._transfers.lane)  # the last push may still be in it
         sources: list[ReadRemainder] = [self._remainders.owed]
         influences = list(self._remainders.influences.values())
@@ -242,7 +267,8 @@ class OpenState:
         )
         if not any(pieces.values()):
             return None
-        delta = Delta(self.inflight.next_push(0.0))
+        origin = _oldest(self._remainders.version, self.base.version if in_arrays in sources else None)
+        delta = Delta(self.inflight.next_push(0.0, origin))
         delta.push.remainder = "picked" if None in influences else "added"
         yield from self._transfers.send(delta, pieces, handover.fill)
         self._remainders.clear()
@@ -308,12 +334,21 @@ class OpenState:
             yield from self._transfers.catch_up(replica)
             if self.base.phase is SyncPhase.MISSING and self.inflight.role == "worker":
                 yield from self.base.take(replica.fork())
-            masters = list(replica.share())
-            build = partial(
-                snapshot_of, self.layout, self.definition, masters, replica.version, replica.weight
-            )
-            casts = sum(tensor.size for tensor in self.layout.tensors if tensor.narrow)
-            return (yield from self._links.calls.compute(self._transfers.lane, build, casts))
+            self._read_at = replica.version
+            return (yield from self._snapshot_of(replica))
+
+    def pull_kept(self, version: int) -> Steps[Snapshot]:
+        """If that cannot be served, the error ends this opening."""
+        replica = self._transfers.replica()
+        replica.kept = version
+        yield from self._transfers.catch_up(replica)
+        return (yield from self._snapshot_of(replica))
+
+    def _snapshot_of(self, replica: Replica) -> Steps[Snapshot]:
+        masters = list(replica.share())
+        build = partial(snapshot_of, self.layout, self.definition, masters, replica.version, replica.weight)
+        casts = sum(tensor.size for tensor in self.layout.tensors if tensor.narrow)
+        return (yield from self._links.calls.compute(self._transfers.lane, build, casts))
 
     def pull_rows(self, wanted: Mapping[str, Any]) -> Steps[Snapshot]:
         self._links.check(self.inflight)
@@ -328,6 +363,7 @@ class OpenState:
         finally:
             self.inflight.abandon(fetched)
         assert fetched.answer
+        self._read_at = fetched.version
         return Snapshot(
             with_complex(fetched.arrays(), self.definition), fetched.version, fetched.answer.weight
         )
@@ -369,6 +405,10 @@ class OpenState:
         self.inflight.end(UsageError(f"State {self.name!r} was closed. Open it again to use it."))
         self._pulled = self._last_synced = None
         return m.Close(next(self._links.ids), self.inflight.sender)
+
+
+def _oldest(*versions: int | None) -> int | None:
+    return min((version for version in versions if version is not None), default=None)
 
 
 def _numbers(weight: Any, loss: Any) -> tuple[float, float | None]:

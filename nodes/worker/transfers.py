@@ -80,6 +80,9 @@ class Transfers:
 
     def committed(self, delta: Delta) -> Steps[int]:
         receipt = yield from self.verdict(delta)
+        if receipt.error == m.STALE:
+            logger.warning("This worker's delta was %s, so it was dropped.", receipt.text)
+            return self.inflight.seen
         if receipt.error:
             raise error_named(receipt.error, receipt.text)
         return receipt.version
@@ -130,6 +133,7 @@ class Transfers:
             raise
         assert replica.answer
         replica.weight = replica.answer.weight
+        replica.rollback = replica.answer.rollback
         replica.whole_version = replica.answer.version
         replica.resume(None)
         return True

@@ -15,6 +15,23 @@ class Checkpoint:
     arrays: dict[str, NDArray[Any]]
 
 
+KeptKey = tuple[int, int]  # a state and a version
+KeptArrays = dict[int, dict[str, NDArray[Any]]]  # by tensor and name
+
+
+class Shelf(Protocol):
+    """Kept versions. Its calls wait for the disk, so they belong in jobs. They raise only StorageError."""
+
+    def listed(self) -> set[KeptKey]: ...
+
+    def put(self, key: KeptKey, arrays: KeptArrays) -> None:
+        """It is durable once this returns. A failure harms nothing else."""
+
+    def get(self, key: KeptKey) -> KeptArrays: ...
+
+    def remove(self, key: KeptKey) -> None: ...
+
+
 class Extent(Protocol):
     """Where a record lies. Any thread may read it, even after its segment has been trimmed."""
 

@@ -4,6 +4,7 @@ import _thread
 import errno
 import fcntl
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from ...protocol.errors import StorageError
 UNFINISHED = ".unfinished"
 RESTORE = "Restore the directory from a copy, or move it aside to start afresh."
 _SLOW_CLOSE_BYTES = 4 << 20
+_RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk
 
 
 class File:
@@ -67,6 +69,12 @@ def flush_directory(directory: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def spare_bytes(directory: Path | str) -> int:
+    """What is free beyond a reserve, since a journal that finds no room ends the broker."""
+    disk = shutil.disk_usage(directory)
+    return disk.free - min(_RESERVE_BYTES, disk.total // 10)
 
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:

@@ -1,6 +1,5 @@
 """Temporary files for the frames that a broker's slow readers are still owed."""
 
-import shutil
 import tempfile
 import threading
 from pathlib import Path
@@ -8,10 +7,8 @@ from pathlib import Path
 from ...protocol.errors import StorageError
 from ...protocol.frames import Frame
 from .disk import Extent
-from .files import explained
+from .files import explained, spare_bytes
 from .journal import Spill
-
-_RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk
 
 
 class ReaderFiles:
@@ -25,7 +22,6 @@ class ReaderFiles:
     def park(self, frame: Frame) -> Extent:
         with self._lock, explained("write a temporary file in", self._directory or Path("TMPDIR")):
             directory = self._directory or tempfile.gettempdir()
-            disk = shutil.disk_usage(directory)
-            if disk.free < min(_RESERVE_BYTES, disk.total // 10):
+            if spare_bytes(directory) < 0:
                 raise StorageError(f"The disk of {directory} is nearly full. Free some space there.")
             return self._spill.append(frame)

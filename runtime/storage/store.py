@@ -17,6 +17,7 @@ from .checkpoint import read_checkpoint, write_checkpoint
 from .disk import Checkpoint, Extent
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
 from .journal import Segment
+from .shelf import FileShelf
 
 FORMAT = 5  # each only adds to the one before
 _MANIFEST = "store.json"
@@ -52,7 +53,7 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 def _in_use(directory: Path) -> StorageError:
     return StorageError(
-        f"{directory} is in use by another broker. Stop that first, or export from it with --broker, "
+        f"{directory} is in use by another broker. Stop that first, or reach it with --broker, "
         "which takes the file `invite` in a run's directory."
     )
 
@@ -120,6 +121,7 @@ class Store:
                 self.close()
                 raise
         self.id: str = self._manifest.id
+        self.shelf = FileShelf(self.directory, self.id, read_only)
 
     def load(self) -> Checkpoint | None:
         path = self.directory / _CHECKPOINT

@@ -1,4 +1,4 @@
-"""python -m tests.simulation [--seeds 10000] [--first 0] [--lost-disks] [--trace]"""
+"""python -m tests.simulation [--seeds 10000] [--first 0] [--lost-disks | --rollbacks] [--trace]"""
 
 import argparse
 import logging
@@ -6,10 +6,11 @@ import sys
 import time
 import traceback
 from collections import Counter
+from functools import partial
 
 from syncline.protocol.messages import Ping, Report
 
-from .run import EXPECTED, simulate
+from . import rollbacks, run
 
 _SEEDS_FOR_EVERY_FAULT = 200
 
@@ -27,21 +28,24 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--lost-disks", action="store_true", help="in every seed, and not in a third")
+    parser.add_argument("--rollbacks", action="store_true", help="the runs that are rolled back")
     parser.add_argument("--trace", action="store_true", help="print every message and fault")
     arguments = parser.parse_args()
     logging.basicConfig(level="WARNING" if arguments.trace else "ERROR", stream=sys.stdout)
     fired, failed, started = Counter(), [], time.process_time()
     focus = {"lost disks": True} if arguments.lost_disks else None
+    expected = rollbacks.EXPECTED if arguments.rollbacks else run.EXPECTED
+    simulate = rollbacks.simulate if arguments.rollbacks else partial(run.simulate, focus=focus)
     for seed in range(arguments.first, arguments.first + arguments.seeds):
         try:
-            fired += (simulate(seed, show, focus) if arguments.trace else simulate(seed, focus=focus))[0]
+            fired += (simulate(seed, show) if arguments.trace else simulate(seed))[0]
         except Exception as error:
             failed.append(seed)
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
             if arguments.trace:
                 traceback.print_exc(file=sys.stdout)
-    print(", ".join(f"{kind} {fired[kind]}" for kind in EXPECTED))
-    missed = [kind for kind in EXPECTED if not fired[kind] and arguments.seeds >= _SEEDS_FOR_EVERY_FAULT]
+    print(", ".join(f"{kind} {fired[kind]}" for kind in expected))
+    missed = [kind for kind in expected if not fired[kind] and arguments.seeds >= _SEEDS_FOR_EVERY_FAULT]
     missed = [kind for kind in missed if not (focus and kind in ("shards 1", "spill"))]
     if missed:
         print("never happened:", ", ".join(missed))

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from msgspec import structs
 
+from simulation import rollbacks
 from simulation.attendance import ENDLESS_GRACE
 from simulation.disk import Disk
 from simulation.run import EXPECTED, simulate
@@ -19,6 +20,7 @@ from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.broker.shard.state import ServedState
 from syncline.nodes.broker.succession import Succession
 from syncline.nodes.training.sampling.hand import Hand
@@ -46,6 +48,26 @@ def quiet(caplog):
 def test_the_promises_hold_and_the_healed_cluster_goes_on_and_every_fault_fires():
     fired = sum((simulate(seed)[0] for seed in range(SEEDS)), Counter())
     assert [kind for kind in EXPECTED if not fired[kind]] == []
+
+
+def test_nothing_leaks_through_a_rollback_and_each_replays_to_the_same_bits():
+    fired = sum((rollbacks.simulate(seed)[0] for seed in range(40)), Counter())
+    assert [kind for kind in rollbacks.EXPECTED if not fired[kind]] == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "complaint"),
+    [
+        (LedState, "_voiding", "leaked"),
+        (base.Base, "_crosses_a_rollback", "leaked"),
+        (Span, "overwrite", "names"),
+    ],
+)
+def test_a_rollback_that_skips_a_step_is_noticed(monkeypatch, owner, name, complaint):
+    monkeypatch.setattr(owner, name, False if isinstance(vars(owner)[name], property) else lambda *_: None)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            rollbacks.simulate(seed)
 
 
 def test_a_seed_replays_the_same_run():

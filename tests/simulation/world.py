@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from syncline.nodes.broker.core import BrokerConfig, BrokerCore
+from syncline.nodes.broker.leader.keeping import KeepFlags
 from syncline.nodes.broker.recovery import recover
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.broker.uplink import Heir
@@ -43,10 +44,11 @@ class Place(NamedTuple):
 class World(ExitStack):
     """Use it in `with`. Without a `directory`, its brokers keep nothing."""
 
-    def __init__(self, directory=None, *, seed=0, shards=1, liveness=15.0, limits=None):
+    def __init__(self, directory=None, *, seed=0, shards=1, liveness=15.0, limits=None, keep=(0, None)):
         super().__init__()
         self.directory, self.shards, self.liveness = directory, shards, liveness
         self.limits = limits or Limits()
+        self.keep = KeepFlags(*keep)
         self.clock = Clock(seed)
         self.network = Network(self.clock)
         self.brokers = {}
@@ -117,6 +119,7 @@ class Broker(Process):
             shards=1 if index else world.shards,
             liveness=world.liveness,
             limits=world.limits,
+            keep=world.keep,
         )
         self.core = BrokerCore(self, config, shard, tail, self._disk)
         world.network.listeners[config.address] = self

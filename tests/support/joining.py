@@ -74,11 +74,11 @@ class Script(subprocess.Popen):
 
 
 @contextmanager
-def serving(directory=None):
+def serving(directory=None, **settings):
     started = Future()
 
     async def serve():
-        async with syncline.Broker(directory) as broker:
+        async with syncline.Broker(directory, **settings) as broker:
             stopped = asyncio.create_task(broker.wait_stopped())
             started.set_result(Hub(broker.address))
             await asyncio.wait([stopped, asyncio.wrap_future(done)], return_when=asyncio.FIRST_COMPLETED)

@@ -1,11 +1,12 @@
 """The leader's states: finding one, creating one, and whether it is what a worker expects."""
 
+import logging
 from collections.abc import Callable
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from ....protocol import messages as m
-from ....protocol.errors import LimitError, ProtocolError, UsageError
+from ....protocol.errors import LimitError, MismatchError, ProtocolError, UsageError
 from ....protocol.layout import Layout, require_same
 from ....runtime import options
 from ....runtime.host import Host
@@ -14,7 +15,10 @@ from ....runtime.rules import Iso
 from ..footprint import Footprint, require_room
 from ..shard.merge import Span
 from .log import Log
+from .rounds import listed
 from .state import LedState
+
+logger = logging.getLogger("syncline")
 
 
 class Catalog:
@@ -68,8 +72,8 @@ class Catalog:
     def vet(self, request: m.Vet) -> None:
         """Raise what opening would, as things stand."""
         state = self._find(request.name)
-        if state and state.record.version != m.NO_VERSION:
-            _require_expected(state, request)
+        if state and state.record.version != m.NO_VERSION and not request.fresh:
+            _require_expected(state, request, but_for_tuning=not state.roster.workers)
         elif state:  # another creator's options may be the ones that count
             self._check_size(request.definition, new=False)
         else:
@@ -79,23 +83,74 @@ class Catalog:
         enforce(self._limits, "name_length", "The length of the state's name", len(name))
         return self.by_name.get(name)
 
-    def find_or_create(self, request: m.Open, repeated: bool) -> LedState | None:
-        """None while the state is still to be made by somebody else, or a shard has never joined.
+    def require(self, name: str) -> LedState:
+        if (state := self._find(name)) and state.record.version != m.NO_VERSION:
+            return state
+        raise self._unknown(name)
+
+    def _unknown(self, name: str) -> UsageError:
+        known = ", ".join(repr(name) for name in list(self.by_name)[:8]) or "none"
+        return UsageError(f"The broker has no state {name!r}. It has: {known}.")
+
+    def find_or_create(self, request: m.Open, hello: m.Hello, repeated: bool) -> LedState | None:
+        """None while the state is still to be made by somebody else, a shard has never joined, or it is
+        too early to tell whether the state has workers.
 
         `repeated` if this open was served."""
         name = request.name
         state = self._find(name)
+        if state and state.record.version != m.NO_VERSION and _would_alter(state, request, hello):
+            return self._alter(state, request, hello)
         if state and (state.record.version != m.NO_VERSION or repeated):
             _require_expected(state, request)
             return state
         if not request.wait:
-            known = ", ".join(repr(name) for name in list(self.by_name)[:8]) or "none"
-            raise UsageError(f"The broker has no state {name!r}. It has: {known}.")
+            raise self._unknown(name)
         if request.definition is None or request.role == "observer" or (state and state.roster.has_creator):
             return None
         if len(self._log.ledger.stores) < self._log.ledger.shards:
             return None
         return self._create(name, request.definition, request.options)
+
+    def _alter(self, state: LedState, request: m.Open, hello: m.Hello) -> LedState | None:
+        """Start it afresh, or change its rule or codec. Neither is done to a state that has workers."""
+        record = state.record
+        if workers := state.roster.workers:
+            if request.fresh and record.version > 0:
+                names = listed(sorted(worker.peer.hello.name for worker in workers))
+                raise UsageError(
+                    f"State {record.name!r} cannot start afresh while it has workers: {names}. Close their "
+                    "runs, or leave out fresh=True to join them, or use another state name."
+                )
+            _require_expected(state, request)
+            return state
+        if not request.fresh:
+            _require_expected(state, request, but_for_tuning=True)
+        if state.roster.may_have_workers_away(hello):
+            return None
+        if request.fresh and request.definition:
+            fresh = self._create(record.name, request.definition, request.options)
+            logger.warning("State %r starts afresh. It was at version %d.", record.name, record.version)
+            return fresh
+        if record.hollow:
+            return None
+        self._retune(state, request.options)
+        return state
+
+    def _retune(self, state: LedState, wanted: m.Options) -> None:
+        record = state.record
+        settings = self._settings_if_it_fits(record.name, record.definition, wanted)
+        definition = _settled(record.definition, settings)
+        layout = definition.layout(self._log.ledger.shards)
+        if layout.spans != state.layout.spans:
+            raise MismatchError(
+                f"State {record.name!r} is dealt over its shards in a way that the rule iso cannot use. To "
+                "change to iso, resume the run once with --shards 1. Later it can have any number again."
+            )
+        before = state.settings
+        state.retune(m.Retune(state.key, definition.options, definition.tiled))
+        self._footprints[state.key] = self._footprints_of(layout, settings)
+        logger.warning("State %r %s", record.name, _change_in_words(before, settings))
 
     def _create(self, name: str, definition: m.Definition, wanted: m.Options) -> LedState:
         settings = self._settings_if_it_fits(name, definition, wanted)
@@ -105,8 +160,8 @@ class Catalog:
             Span(0, definition.layout(self._log.ledger.shards), 0, settings, self._host)
         except MemoryError:
             raise LimitError(f"The broker lacks the memory for state {name!r}. Use more shards.") from None
-        if unborn := self.by_name.get(name):
-            self._discard(unborn)
+        if earlier := self.by_name.get(name):
+            self._discard(earlier)
         key = self._host.random_id()
         self._log.append(m.Create(key, name, definition))
         return self._add(key)
@@ -151,14 +206,44 @@ def _settled(definition: m.Definition, settings: options.Settings) -> m.Definiti
     return structs.replace(definition, options=options.frozen(settings), tiled=tiled)
 
 
-def _require_expected(state: LedState, request: m.Open | m.Vet) -> None:
+def _would_alter(state: LedState, request: m.Open, hello: m.Hello) -> bool:
+    """A launcher's workers are one run, so none undoes what an earlier one began."""
+    if (
+        request.role != "worker"
+        or request.sender in state.record.receipts
+        or state.roster.is_of_this_run(hello)
+    ):
+        return False
+    asked = options.resolve(m.Options(request.options.rule, request.options.codec))
+    differs = (
+        getattr(request.options, name) is not UNSET and getattr(asked, name) != getattr(state.settings, name)
+        for name in ("rule", "codec")
+    )
+    return (request.fresh and request.definition is not None) or any(differs)
+
+
+def _change_in_words(old: options.Settings, new: options.Settings) -> str:
+    pairs = {"rule": (old.rule, new.rule), "codec": (old.codec, new.codec)}
+    changes = [
+        f"{name} {options.describe(now)} in place of {options.describe(before)}"
+        for name, (before, now) in pairs.items()
+        if before != now
+    ]
+    memory = (
+        " The new rule starts with no memory." if old.rule.name != new.rule.name and new.rule.slots else ""
+    )
+    return f"now has {' and '.join(changes)}. It keeps its weights and samples.{memory}"
+
+
+def _require_expected(state: LedState, request: m.Open | m.Vet, but_for_tuning: bool = False) -> None:
     name = request.name
     theirs = state.record.definition
     if ours := request.definition:
         require_same(name, {t.name: t for t in theirs.tensors}, {t.name: t for t in ours.tensors})
         if ours.frozen is not None and theirs.frozen is not None:
             require_same(name, _frozen(theirs.frozen), _frozen(ours.frozen))
-    options.require_same(name, state.settings, request.options)
+    asked = structs.replace(request.options, rule=UNSET, codec=UNSET) if but_for_tuning else request.options
+    options.require_same(name, state.settings, asked)
 
 
 def _frozen(fingerprints: dict[str, str]) -> dict[str, str]:

@@ -23,6 +23,7 @@ from .announcer import Announcer
 from .catalog import Catalog
 from .claims import Claims
 from .deadlocks import Deadlocks
+from .keeping import KeepFlags
 from .log import Follower, Log, replaced_error
 from .notes import history_page, take_note
 from .roster import Sender
@@ -65,9 +66,11 @@ class Leader:
         stopped: Callable[[], None],
         turn_away: Callable[[Peer, Error], None],
         return_seconds: float,
+        keep: KeepFlags,
     ) -> None:
         """The workers of the last leader get `return_seconds` to come back."""
         self._turn_away = turn_away
+        self._keep = keep
         self._returns_end = host.now() + (return_seconds if log.ledger.states else 0.0)
         self._had_workers = any(record.members for record in log.ledger.states.values())
         self._host = host
@@ -102,7 +105,9 @@ class Leader:
 
     def _lead(self, key: int) -> LedState:
         liveness = self._greeting.liveness
-        state = LedState(key, self.log, self._host, liveness, self._returns_end, self._announcer.changed)
+        state = LedState(
+            key, self.log, self._host, liveness, self._returns_end, self._announcer.changed, self._keep
+        )
         state.roster.stopping = self.shutdown.begun
         return state
 
@@ -185,7 +190,7 @@ class Leader:
 
     def from_shard(self, peer: Peer, message: m.Message) -> None:
         index, follower = self._follower(peer)
-        if isinstance(message, m.Staged | m.Inspected):
+        if isinstance(message, m.ShardNews):
             self.hear(index, message)
         elif isinstance(message, m.Witnessed):
             self.log.witnessed(peer, message.index)
@@ -195,7 +200,7 @@ class Leader:
             follower.room = message.room
             self.log.trim()
 
-    def hear(self, shard: int, report: m.Staged | m.Inspected) -> None:
+    def hear(self, shard: int, report: m.ShardNews) -> None:
         if state := self._catalog.by_key.get(report.state):
             state.from_shard(shard, report)
 
@@ -203,7 +208,9 @@ class Leader:
 
     def from_client(self, peer: Peer, message: m.Message) -> None:
         client = self.clients[peer.hello.client]
-        if peer.hello.operator and not isinstance(message, m.AskStatus | m.AskHistory | m.Stop):
+        if peer.hello.operator and not isinstance(
+            message, m.AskStatus | m.AskHistory | m.AskRollback | m.Stop
+        ):
             raise ProtocolError(f"A link for status and stop carries no {type(message).__name__}.")
         if isinstance(message, _FromSender):
             if sender := client.senders.get(message.sender):
@@ -220,6 +227,8 @@ class Leader:
             self._open(client, message)
         elif isinstance(message, m.Resume):
             self._resume(client, message)
+        elif isinstance(message, m.AskRollback):
+            self._roll_back(peer, message)
         elif isinstance(message, m.Look):
             self._reply(peer, self._catalog.look(message))
         elif isinstance(message, m.AskStatus):
@@ -249,6 +258,7 @@ class Leader:
             state.push(sender, message)
         elif isinstance(message, m.Fetch):
             _check_fetch(state.layout, message)
+            message.have = m.NO_VERSION if sender.is_outdated else message.have
             self.log.order(m.Order(None, [m.Serve(client.peer.hello.client, state.key, message)]))
         elif isinstance(message, m.Draw):
             if sender.id not in state.record.members:
@@ -296,9 +306,18 @@ class Leader:
             return self._reply(peer, m.Done(request.request, type(error).__name__, str(error)))
         self._reply(peer, m.Done(request.request))
 
-    def _open(self, client: Caller, request: m.Open) -> None:
+    def _roll_back(self, peer: Peer, request: m.AskRollback) -> None:
         try:
-            state = self._catalog.find_or_create(request, repeated=request.sender in client.senders)
+            self._catalog.require(request.name).rollbacks.ask(peer, request)
+        except Error as error:
+            self._reply_soon(peer, m.Done(request.request, type(error).__name__, str(error)))
+
+    def _open(self, client: Caller, request: m.Open) -> None:
+        earlier = self.states.get(request.name)
+        try:
+            state = self._catalog.find_or_create(request, client.peer.hello, request.sender in client.senders)
+            if earlier and earlier.key not in self._catalog.by_key:
+                self._dismiss(earlier)
             if state is None:
                 return self._parked.setdefault(request.name, []).append((client, request))
             if state.record.definition.tiled and client.peer.hello.revision < _TILED_REVISION:
@@ -312,8 +331,22 @@ class Leader:
         record = state.record
         self._reply(
             client.peer,
-            m.Opened(request.request, state.key, record.definition, record.version, record.weight),
+            m.Opened(
+                request.request,
+                state.key,
+                record.definition,
+                record.version,
+                record.weight,
+                record.kept.rollback,
+                record.retunings,
+            ),
         )
+
+    def _dismiss(self, discarded: LedState) -> None:
+        discarded.rollbacks.give_up(UsageError(f"State {discarded.record.name!r} was started afresh."))
+        for sender in discarded.roster.senders.values():
+            self._reply(sender.peer, m.Lost(sender.id, "It was started afresh"))
+            del self.clients[sender.peer.hello.client].senders[sender.id]
 
     def _announced(self, record: StateRecord) -> None:
         if record.version != m.NO_VERSION:
@@ -334,10 +367,14 @@ class Leader:
             problem = f"Version {resume.version} was lost with the broker's leader, and is made anew"
         elif resume.role != "observer" and resume.sender not in state.record.receipts:
             problem = "This worker was away so long that the broker forgot it"
+        elif resume.role == "worker" and resume.retunings != state.record.retunings:
+            problem = "Its rule or codec was changed while this worker was away"
         else:
             if resume.holds:
                 state.dealer.declare(resume.sender, resume.holds, self._host.now())
-            return self._attach(client, state, resume.sender, resume.role)
+            self._attach(client, state, resume.sender, resume.role)
+            client.senders[resume.sender].is_outdated = resume.retunings != state.record.retunings
+            return self._unpark(state.record.name)
         self._reply_soon(client.peer, m.Lost(resume.sender, problem))
 
     # Time

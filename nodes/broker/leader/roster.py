@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ....protocol.messages import Done, Finish, Join, Leave, Message, Role
+from ....protocol.messages import Done, Finish, Hello, Join, Leave, Message, Role, RolledBack
 from ....runtime.host import Host
 from ....runtime.options import Settings
 from ..peer import Peer
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 START_SECONDS = 600.0  # how long workers that have not started are waited for
 _HEIRS_REVISION = 3
+_ROLLBACKS_REVISION = 4
 
 
 @dataclass
@@ -38,10 +39,11 @@ class Sender:
     upload_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     sketch: list[float] = field(default_factory=list)
     was_told_of_same_deltas: bool = False
+    is_outdated: bool = False  # it knows an earlier codec or layout, so it can follow no patch
 
     @property
     def knows_heirs(self) -> bool:
-        return self.peer.hello.revision >= _HEIRS_REVISION
+        return self.peer.hello.revision >= _HEIRS_REVISION and not self.is_outdated
 
 
 class Finishing(NamedTuple):
@@ -91,6 +93,10 @@ class Roster:
         """Once the log so far is durable."""
         if sender in self.senders:
             self._log.then(partial(self.senders[sender].peer.channel.send, message))
+
+    def tell_of_rollback(self, sender: Sender) -> None:
+        if (rollback := self._record.kept.rollback) and sender.peer.hello.revision >= _ROLLBACKS_REVISION:
+            self.tell(sender.id, RolledBack(sender.id, rollback))
 
     def attach(self, sender: Sender) -> None:
         self.senders[sender.id] = sender
@@ -150,6 +156,18 @@ class Roster:
     @property
     def has_creator(self) -> bool:
         return any(sender.role != "observer" for sender in self.senders.values())
+
+    @property
+    def workers(self) -> list[Sender]:
+        return [sender for sender in self.senders.values() if sender.role == "worker"]
+
+    def is_of_this_run(self, hello: Hello) -> bool:
+        """Whether its launcher has had workers on this state."""
+        return bool(hello.run) and hello.run == self._record.run
+
+    def may_have_workers_away(self, hello: Hello) -> bool:
+        """Members that are not connected. To a new launcher's worker they are left over."""
+        return bool(self._absent) and not hello.run
 
     def shortfall(self, peers: int = 0) -> int:
         """How many workers have yet to start."""

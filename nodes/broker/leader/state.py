@@ -1,5 +1,6 @@
 """The leader's decisions for one state: which deltas make each version."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +13,11 @@ from ....protocol.messages import (
     EXPIRED,
     NO_VERSION,
     STALE,
+    Checked,
     Commit,
     Counted,
     Drop,
     Finish,
-    Inspected,
     Lost,
     Notice,
     Occasion,
@@ -25,20 +26,29 @@ from ....protocol.messages import (
     Receipt,
     Refilled,
     Remainder,
+    Retune,
+    Rollback,
     Serve,
+    ShardNews,
+    Shelved,
     Staged,
     Waiting,
 )
 from ....runtime.host import Host
 from ....runtime.options import resolve
+from ..footprint import kept_bytes
 from .dealer import BatchDealer
 from .ending import ExactEnding
+from .keeping import Keeper, KeepFlags
 from .log import Log
 from .planner import Planner
 from .refilling import Refilling
+from .rollbacks import Rollbacks
 from .roster import START_SECONDS, Roster, Sender
 from .rounds import Held, Shares, listed, schedule_for
 from .same_deltas import compare_sketches
+
+logger = logging.getLogger("syncline")
 
 ABANDONED_SECONDS = 60.0  # how long shards keep part of a delta whose sender has gone
 STALE_ROUNDS = 16
@@ -73,11 +83,13 @@ class LedState:
         liveness: float,
         returns_end: float,
         changed: Callable[[int], None],
+        keep: KeepFlags,
     ) -> None:
         self.key = key
         self.record = log.ledger.states[key]
-        self.settings = resolve(self.record.definition.options)
-        self.layout = self.record.definition.layout(log.ledger.shards)
+        self._log = log
+        self._host = host
+        self._read_definition()
         self.schedule = schedule_for(self.settings)
         self._changed = partial(changed, key)
         self.roster = Roster(
@@ -86,15 +98,36 @@ class LedState:
         self.dealer = BatchDealer(self.record, self.roster, self.schedule, max(self.settings.grace, liveness))
         self.ending = ExactEnding(key, log, host, self.layout.spans, self._commit_last)
         self.refilling = Refilling(key, log, host, self.layout, self.roster, self._refilled)
+        spans = self.layout.spans
+        span_bytes = kept_bytes(self.layout, self.settings.rule.name) // max(1, len(spans))
+        self.keeper = Keeper(key, log, host, spans, keep, span_bytes)
+        self.rollbacks = Rollbacks(key, log, host, spans, self._roll_back)
         self.was_pushed = False  # since this leader began, by something other than a sync
-        self._fragments = Fragments(self.layout)
-        self.planner = Planner(self._fragments, self.settings, self.record.definition.tiled, self._merging)
-        self._log = log
-        self._host = host
         self._offers: dict[int, _Offer] = {}
         self._alarm = math.inf
         self._gated = True  # by workers that have yet to start
         self._explained = host.now()
+
+    def _read_definition(self) -> None:
+        definition = self.record.definition
+        self.settings = resolve(definition.options)
+        self.layout = definition.layout(self._log.ledger.shards)
+        self._fragments = Fragments(self.layout)
+        self.planner = Planner(self._fragments, self.settings, definition.tiled, self._merging)
+
+    def retune(self, entry: Retune) -> None:
+        """While it has no workers. What the old codec held back goes into a version first."""
+        for sender in list(self.schedule.held):
+            self.schedule.withdraw(sender)
+        while self._offers:
+            self._drop(next(iter(self._offers)), NO_VERSION, EXPIRED, "")
+        if self.record.remainders or self.record.holds_back:
+            self._commit_last()
+        self._log.append(entry)
+        self._read_definition()
+        self.refilling = Refilling(self.key, self._log, self._host, self.layout, self.roster, self._refilled)
+        for reader in self.roster.senders.values():
+            reader.is_outdated = True
 
     def _merging(self) -> list[float]:
         """Each shard's seconds of merging so far."""
@@ -108,6 +141,7 @@ class LedState:
 
     def attach(self, sender: Sender) -> None:
         self.roster.attach(sender)
+        self.roster.tell_of_rollback(sender)
         self.advance()
 
     def detach(self, sender: Sender, *, clean: bool, returning: bool = False) -> None:
@@ -145,6 +179,38 @@ class LedState:
         self._changed()
         self._host.call_at(self._host.now(), self.advance)
 
+    # Going back
+
+    def _roll_back(self, rollback: Rollback) -> None:
+        self._log.append(rollback)
+        text = "State %r is rolled back: version %d has the values of version %d."
+        logger.warning(text, self.record.name, rollback.version, rollback.to)
+        self.keeper.consider()
+        for sender in self.roster.senders.values():
+            self.roster.tell_of_rollback(sender)
+        for key, offer in list(self._offers.items()):
+            if offer.push and not offer.push.replace:
+                self._void(key, rollback)
+        self.dealer.start_over()
+        self.roster.active = self._host.now()
+        self._changed()
+
+    def _tidy(self) -> None:
+        if self.key in self._log.ledger.states and not self.rollbacks.is_checking:
+            self.keeper.tidy()
+
+    def _voiding(self, push: Push) -> Rollback | None:
+        """A worker of an earlier release does not say what its delta rests on, so it loses one."""
+        rollback = self.record.kept.rollback
+        origin = self.record.receipts[push.sender].version if push.origin is None else push.origin
+        return rollback if rollback and origin < rollback.version and not push.replace else None
+
+    def _void(self, sender: int, rollback: Rollback) -> None:
+        """Unlike after a refusal, the next round waits for its sender as for any other."""
+        if sender in self.schedule.held:
+            self.schedule.withdraw(sender)
+        self._drop(sender, self.record.version, STALE, f"from before the rollback to version {rollback.to}")
+
     # Deltas
 
     def push(self, sender: Sender, push: Push) -> None:
@@ -162,6 +228,8 @@ class LedState:
             return
         if (offer := self._offer(push.sender, push.seq)) is None:
             return
+        if rollback := self._voiding(push):
+            return self._void(push.sender, rollback)
         if notice := self.planner.hear(push):
             self.roster.tell(push.sender, Notice(notice))
         is_stale = offer.push is None and self._is_stale(push)
@@ -192,11 +260,17 @@ class LedState:
             member.lag = lag
         return lag > allowed
 
-    def from_shard(self, shard: int, report: Staged | Inspected) -> None:
+    def from_shard(self, shard: int, report: ShardNews) -> None:
         if isinstance(report, Staged):
             return self._staged(shard, report)
-        self.ending.hear(shard, report)
-        self._changed()  # watchers may be waiting for the end
+        if isinstance(report, Shelved):
+            self.keeper.hear(shard, report)
+            self._host.call_at(self._host.now(), self._tidy)
+        elif isinstance(report, Checked):
+            self.rollbacks.hear(shard, report)
+        else:
+            self.ending.hear(shard, report)
+            self._changed()  # watchers may be waiting for the end
         self._host.call_at(self._host.now(), self.advance)  # this may have come from inside it
 
     def _staged(self, shard: int, staged: Staged) -> None:
@@ -266,10 +340,13 @@ class LedState:
         self.roster.tell(push.sender, self.record.receipts[push.sender])
         self.advance()
 
-    def _refuse(self, sender: int, error: str, text: str) -> None:
-        receipt = Receipt(sender, self._offers.pop(sender).seq, NO_VERSION, error, text)
+    def _drop(self, sender: int, version: int, error: str, text: str) -> None:
+        receipt = Receipt(sender, self._offers.pop(sender).seq, version, error, text)
         self._log.append(Drop(self.key, receipt))
         self.roster.tell(sender, receipt)
+
+    def _refuse(self, sender: int, error: str, text: str) -> None:
+        self._drop(sender, NO_VERSION, error, text)
         if error != EXPIRED:
             self.skip(sender)
 
@@ -303,6 +380,7 @@ class LedState:
             for push in pushes:
                 self._answer(push, self.record.receipts[push.sender])
             self._tally(pushes)
+            self.keeper.consider()
             version += 1
         self.roster.active = self._host.now()
         self._changed()
@@ -330,10 +408,13 @@ class LedState:
 
     def advance(self) -> None:
         """Commit what is due, set the next alarm, and release those who have finished."""
+        if self.key not in self._log.ledger.states:
+            return  # it was discarded after this call had been planned
         now = self._host.now()
         self.refilling.advance(ask=False)
+        self.rollbacks.advance()
         self.dealer.advance(now, self._offers)
-        if not self.roster.shortfall() and not self.record.hollow:
+        if not (self.roster.shortfall() or self.record.hollow or self.keeper.is_behind):
             if self._gated:
                 self._gated = False
                 self.schedule.restart_grace(now)
@@ -375,6 +456,9 @@ class LedState:
                 )
                 self.schedule.withdraw(sender)
                 self._refuse(sender, UnreachableError.__name__, text)
+        if not self._log.absent_shards():
+            self.keeper.consider()
+            self._tidy()
         self.refilling.advance(ask=True)
         self.advance()
         if now - self._explained >= _EXPLAIN_SECONDS:
@@ -405,6 +489,8 @@ class LedState:
         if hollow := self.record.hollow:
             who = "a worker's copy" if self.refilling.has_donor else "a worker that has a copy"
             return f"waiting for {who} of the part that was lost with shard {min(hollow)}"
+        if self.keeper.is_behind:
+            return "waiting for kept versions to be written. Raise --keep-every"
         return self.schedule.blocker(self._host.now())
 
 

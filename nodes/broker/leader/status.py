@@ -1,12 +1,13 @@
 """The leader's view of a run, as a Status."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import count
 
 from ....protocol.messages import NO_VERSION, Report
 from ....protocol.status import PlanStatus, ShardStatus, StateStatus, Status, WorkerStatus
 from ....runtime.net.addresses import beside
 from ....runtime.options import describe
+from ..footprint import kept_bytes
 from .requests import Leader
 from .roster import Sender
 from .state import LedState
@@ -55,6 +56,7 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
     senders = [sender for sender in state.roster.senders.values() if sender.role == "worker"]
     _number_namesakes(senders)
     workers = [_worker(sender, leader.clients[sender.peer.hello.client].report, now) for sender in senders]
+    kept_rules = Counter(each.rule for each in state.record.kept.versions)
     chosen = state.planner.forecast
     losses = state.record.history.newest_losses(_LOSSES)
     return StateStatus(
@@ -72,6 +74,9 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         workers=sorted(workers, key=lambda worker: (worker.rank, worker.name)),
         auto=_plan(state, senders),
         logged=state.record.history.newest_values(),
+        kept=state.record.kept.offered,
+        kept_bytes=sum(count * kept_bytes(state.layout, rule) for rule, count in kept_rules.items()),
+        keeping_problem=state.keeper.problem,
     )
 
 

@@ -11,28 +11,34 @@ from ....protocol.messages import (
     Create,
     Discard,
     Drop,
+    Evict,
+    Forget,
     Form,
-    Inspected,
+    Keep,
     Logged,
     Order,
     Refill,
+    Retune,
+    Rollback,
+    ShardNews,
     Staged,
     Upload,
 )
 from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
-from ....runtime.storage.disk import Disk, Extent
+from ....runtime.storage.disk import Disk, Extent, Shelf
 from ..footprint import peak_bytes
 from ..ledger import Ledger
 from ..peer import Peer
 from .outbox import Outbox, ReaderBudget
+from .shelving import Shelving
 from .staging import Part, Source, Staging, check_upload
 from .state import Reader, ServedState
 
 _HEAD_START_BYTES = 256 << 10
 
 _Key = tuple[int, int, int]  # state, sender, seq
-Keep = Callable[[Frame, Callable[[Extent], None]], None]
+Spilling = Callable[[Frame, Callable[[Extent], None]], None]
 
 
 class Shard:
@@ -43,13 +49,16 @@ class Shard:
     that is how a journal is replayed.
     """
 
-    def __init__(self, store: str, resources: Resources, ledger: Ledger | None = None) -> None:
+    def __init__(
+        self, store: str, resources: Resources, ledger: Ledger | None = None, shelf: Shelf | None = None
+    ) -> None:
         self.store = store
         self._resources = resources
         self.ledger = ledger or Ledger()
         self.states: dict[int, ServedState] = {}
         self.outboxes: dict[int, Outbox] = {}  # of the data links, by client
         self.budget = ReaderBudget()
+        self.shelving = Shelving(shelf, resources.stopwatch)
         self.merged_elements = 0
         # These two time the first checkpoint.
         self.restored_index = self.ledger.index
@@ -69,9 +78,9 @@ class Shard:
         self,
         host: Host,
         disk: Disk | None,
-        spill: Keep,
+        spill: Spilling,
         limits: Limits,
-        report: Callable[[Staged | Inspected], None],
+        report: Callable[[ShardNews], None],
     ) -> None:
         self._host = host
         self._disk = disk
@@ -80,6 +89,7 @@ class Shard:
         self._report = report
         for state in self.states.values():
             state.lane.host = host
+        self.shelving.start(self.states, report)
         self.forget_uploads_of(None)
 
     def inherit(self, ledger: Ledger) -> None:
@@ -196,6 +206,8 @@ class Shard:
         for key, staging in list(self._stagings.items()):
             if key in self._stagings and (staging.complete or staging.refusal):
                 self._announce(key)
+        for state in self.states.values():
+            self.shelving.announce(state)
 
     def forget_uploads_of(self, peer: Peer | None) -> None:
         """Drop what a lost connection left half sent. What was announced stays until the log settles it."""
@@ -221,7 +233,12 @@ class Shard:
         for state, own in readers.items():
             if state in self.states and self.states[state].can_serve:
                 for outbox, fetch in own:
-                    self.states[state].serve(outbox, fetch)
+                    if fetch.kept is None or fetch.kept == self.states[state].record.version:
+                        self.states[state].serve(outbox, fetch)
+                    else:
+                        self.states[state].serve_kept(outbox, fetch, self.shelving.read)
+        if (check := order.check) and check.state in self.states and self.states[check.state].can_serve:
+            self.shelving.check(self.states[check.state], check.version, check.id)
         if order.inspect in self.states:
             self.states[order.inspect].inspect(self._report)
 
@@ -229,17 +246,41 @@ class Shard:
         entry = logged.entry
         if isinstance(entry, Commit):
             return self._merge(logged, entry, readers.pop(entry.state, []))
+        if isinstance(entry, Rollback):
+            return self._roll_back(logged, entry)
+        if isinstance(entry, Evict):
+            for state in self.states.values():
+                if state.record.has_span(entry.shard, self.ledger.shards):
+                    self.shelving.forget_all(state)
         self.ledger.apply(logged)
         if isinstance(entry, Refill):
             self._refill(entry)
+        elif isinstance(entry, Retune):
+            old = self.states[entry.state]
+            self.budget.allowed_bytes -= old.span.nbytes
+            self._add_state(entry.state)
+            self.states[entry.state].take_over(old)
+        elif isinstance(entry, Keep):
+            self.shelving.keep(self.states[entry.state])
+        elif isinstance(entry, Forget):
+            self.shelving.forget(self.states[entry.state], entry.versions)
         elif isinstance(entry, Drop):
             if staging := self._stagings.pop((entry.state, entry.receipt.sender, entry.receipt.seq), None):
                 self._release(staging)
         elif isinstance(entry, Discard):
-            self._forget_unborn()
+            self._forget_discarded()
         elif isinstance(entry, Create):
-            self._forget_unborn()
+            self._forget_discarded()
             self._add_state(entry.state)
+
+    def _roll_back(self, logged: Logged, rollback: Rollback) -> None:
+        state = self.states[rollback.state]
+        for delta in state.record.remainders:
+            if staging := self._stagings.pop((rollback.state, delta.sender, delta.seq), None):
+                self._release(staging)
+        self.ledger.apply(logged)
+        if state.takes_part:
+            self.shelving.roll_back(state, rollback.to, logged.index)
 
     def _refill(self, refill: Refill) -> None:
         state = self.states[refill.state]
@@ -260,10 +301,11 @@ class Shard:
             "incomplete. Start it on the directory that it last used."
         )
 
-    def _forget_unborn(self) -> None:
+    def _forget_discarded(self) -> None:
         """Let go of the states that have left the ledger."""
         for gone in self.states.keys() - self.ledger.states.keys():
             self.states[gone].drop_cache()
+            self.shelving.forget_all(self.states[gone])
             self.budget.allowed_bytes -= self.states.pop(gone).span.nbytes
             self._release(*(self._stagings.pop(key) for key in list(self._stagings) if key[0] == gone))
 

@@ -3,6 +3,7 @@
 Planning is cheap and happens on the core's thread. A job runs later, in the lane, and returns frames.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -109,6 +110,18 @@ class Span:
         self.arrays = _blank_arrays(self.tensors, self.bounds, settings)
         self.elements = sum(stop - start for start, stop in self.bounds.values())
         self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
+
+    def holding(self, arrays: dict[int, dict[str, Array]]) -> "Span":
+        """The same span of another version, to be read."""
+        twin = copy.copy(self)
+        twin.arrays = arrays
+        return twin
+
+    def overwrite(self, arrays: dict[int, dict[str, Array]], with_memory: bool) -> None:
+        """What `arrays` lacks is cleared."""
+        for index, own in self.arrays.items():
+            for name, array in own.items():
+                array[:] = arrays[index].get(name, 0) if with_memory or name == "values" else 0
 
     def _chunk(self, piece: Piece) -> list[Array]:
         return self._part(piece.tensor, piece.start, piece.stop)

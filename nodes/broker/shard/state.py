@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from ....protocol.errors import Error
 from ....protocol.frames import Frame, encode
 from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected
 from ....runtime.host import Host, Resources
-from ....runtime.lane import Lane
+from ....runtime.lane import NEVER_INLINE, Lane
 from ....runtime.options import resolve
 from ....runtime.rules import Iso
+from ....runtime.storage.disk import KeptArrays
 from ..footprint import Footprint
 from ..ledger import StateRecord
 from .merge import PatchPlan, Span
@@ -18,7 +20,6 @@ from .outbox import FrameOnDisk, Outbox, Outgoing, ReaderBudget
 from .staging import Source
 
 _MOST_PATCHES = 256
-_NEVER_INLINE = 1 << 62  # as a job's elements: it writes, and the core's thread must not wait for that
 
 Reader = tuple[Outbox, Fetch]
 _StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
@@ -43,8 +44,8 @@ class ServedState:
         budget: ReaderBudget,
     ) -> None:
         self._budget = budget
-        self._state = state
-        self._record = record
+        self.key = state
+        self.record = record
         self._shard = shard
         self._resources = resources
         self._stopwatch = resources.stopwatch
@@ -62,16 +63,35 @@ class ServedState:
 
     @property
     def can_serve(self) -> bool:
-        return self.takes_part and self._shard not in self._record.hollow
+        return self.takes_part and self._shard not in self.record.hollow
 
     def merge(self, commit: Commit, sources: list[Source], readers: list[Reader]) -> int:
         """Queue a version's merge, and return the elements of work that it takes."""
-        plan = self.span.plan_merge(commit, sources, self._record.round_size)
-        patch = Outgoing(plan.size)
+        plan = self.span.plan_merge(commit, sources, self.record.round_size)
         plain = commit.replace or not commit.deltas or self.settings.codec.lossless
         dense = all(source.piece.form is not Form.ROWS for source in sources)
         # A patch of every chunk's values is a lossless copy already.
-        self._keep_whole(patch if plain and dense and patch.size == self.span.nbytes else None)
+        self._add_version(plan, readers, is_whole=plain and dense and plan.size == self.span.nbytes)
+        return sum(job.elements for job in plan.jobs)
+
+    def roll_back(self, read: Callable[[], KeptArrays], rule: str) -> None:
+        """`rule` is the one whose memory was kept. It means nothing to another."""
+        with_memory = rule == self.settings.rule.name
+        self.lane.add(None, lambda: self.span.overwrite(read(), with_memory), NEVER_INLINE)
+        self._add_version(self.span.plan_whole(self.record.version), [], is_whole=True)
+
+    def take_over(self, old: "ServedState") -> None:
+        """From the same state under other options. Its patches go, since they are in the old codec."""
+        self.lane = old.lane
+        with_memory = old.settings.rule.name == self.settings.rule.name
+        self.lane.add(None, partial(self.span.overwrite, old.span.arrays, with_memory), self.span.elements)
+        old._keep_whole(None)
+        while old._patches:
+            old._retire(old._patches.popleft())
+
+    def _add_version(self, plan: PatchPlan, readers: list[Reader], is_whole: bool) -> None:
+        patch = Outgoing(plan.size)
+        self._keep_whole(patch if is_whole else None)
         self._patches.append(patch)
         self.patch_bytes += patch.size
         while len(self._patches) > 1 and (
@@ -90,7 +110,6 @@ class ServedState:
             self._run(plan, patch, listeners, "merge", park=False)
         for outbox, fetch in others:
             self.serve(outbox, fetch)
-        return sum(job.elements for job in plan.jobs)
 
     @contextmanager
     def _blas_held(self) -> Iterator[None]:
@@ -104,7 +123,7 @@ class ServedState:
         self.lane.then(held.close)
 
     def serve(self, outbox: Outbox, fetch: Fetch) -> None:
-        version = self._record.version
+        version = self.record.version
         if fetch.rows is not None:
             self._read(self.span.plan_rows(version, fetch.rows), outbox, fetch)
         elif (missing := self._missing_patches(fetch)) is not None:
@@ -115,8 +134,37 @@ class ServedState:
             # A copy, so that a download which outlasts many rounds still ends with one whole version.
             self._read(self.span.plan_whole(version), outbox, fetch)
 
+    def serve_kept(self, outbox: Outbox, fetch: Fetch, read: Callable[[int, int], KeptArrays]) -> None:
+        version = fetch.kept or 0
+        begin = Begin(fetch.request, self.key, fetch.sender, version, 0.0, whole=True)
+
+        def load() -> KeptArrays | Error:
+            try:
+                return read(self.key, version)
+            except Error as error:
+                return error
+
+        def start() -> None:
+            outbox.add_small(encode(begin))
+
+        def send(arrays: KeptArrays | Error) -> None:
+            if isinstance(arrays, Error):
+                begin.error = type(arrays).__name__
+                begin.text = str(arrays)
+                return self.lane.then(start)
+            values = {tensor: {"values": own["values"]} for tensor, own in arrays.items()}
+            plan = self.span.holding(values).plan_whole(version)
+            answer = Outgoing(plan.size)
+            self._run(plan, answer, {outbox: start}, "encode", park=not self._budget.charge(answer))
+
+        try:
+            begin.weight = self.record.kept.require(self.record.name, version).weight
+        except Error as error:
+            return send(error)
+        self.lane.add(None, load, NEVER_INLINE, send)
+
     def inspect(self, report: Callable[[Inspected], None]) -> None:
-        answer = partial(Inspected, self._state, self._record.version)
+        answer = partial(Inspected, self.key, self.record.version)
         self.lane.add(None, self.span.holds_back, self.span.elements, lambda held: report(answer(held)))
 
     def drop_cache(self) -> None:
@@ -141,17 +189,18 @@ class ServedState:
             frames = [part for part in patch.parts if isinstance(part, bytes | memoryview)]
             return [self._budget.parked(frame) for frame in frames] if patch.uses else []
 
-        self.lane.add(None, park, _NEVER_INLINE, partial(setattr, patch, "parts"))
+        self.lane.add(None, park, NEVER_INLINE, partial(setattr, patch, "parts"))
 
     def _missing_patches(self, fetch: Fetch) -> list[Outgoing] | None:
-        behind = self._record.version - fetch.have
+        behind = self.record.version - fetch.have
         if fetch.have == NO_VERSION or fetch.rows is not None or not 0 <= behind <= len(self._patches):
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
     def _stream_start(self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool) -> _StreamStart:
-        record = self._record
-        begin = Begin(fetch.request, self._state, fetch.sender, record.version, record.weight, whole)
+        record = self.record
+        begin = Begin(fetch.request, self.key, fetch.sender, record.version, record.weight, whole)
+        begin.rollback = record.kept.rollback
         if receipt := record.receipts.get(fetch.sender):
             begin.share = receipt.share
             begin.count = receipt.count
@@ -204,4 +253,4 @@ class ServedState:
         into.uses += len(plan.jobs)
         for job in plan.jobs:
             step = None if job.step is None else (self._steps, job.step)
-            self.lane.add(step, partial(make, job.work), _NEVER_INLINE if park else job.elements, done)
+            self.lane.add(step, partial(make, job.work), NEVER_INLINE if park else job.elements, done)

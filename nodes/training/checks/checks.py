@@ -109,6 +109,10 @@ class Checks:
         self._history.leave_at(self._reader.read(arrays, self._history.loaded))
         self._outdated.note_moved()
 
+    def forget_the_way(self) -> None:
+        """After a rollback, training passes where it has been before, and that is no sign of anything."""
+        self._history.start_at(self._history.loaded)
+
     def take_sketch(self) -> list[float]:
         sketch = self._unsent_sketch
         self._unsent_sketch = []

@@ -88,6 +88,9 @@ class History:
     """`intervals[-1].end` is where syncline last found the model, and `loaded` is where it left it."""
 
     def __init__(self, own: Sample) -> None:
+        self.start_at(own)
+
+    def start_at(self, own: Sample) -> None:
         self.joined = own
         self.loaded = own
         self.correction = np.zeros_like(own)  # what syncline added after the last interval
