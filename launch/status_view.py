@@ -10,7 +10,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from ..protocol.status import PlanStatus, StateStatus, Status, WorkerStatus
+from ..protocol.status import OutsizedStatus, PlanStatus, StateStatus, Status, WorkerStatus
 from ..protocol.text import printable
 from ..runtime.stopwatch import PHASES
 from .terminal import show_bytes, show_duration
@@ -101,6 +101,7 @@ def _state(state: StateStatus, console: Console, timers: bool, live: bool) -> It
         yield _text(f"new versions are not kept: {state.keeping_problem}", "bold red")
     if state.auto:
         yield from _plan(state.auto, state.workers)
+    yield from map(_outsized, state.outsized)
     if live:
         columns = max(16, min(CURVE_COLUMNS, console.width - 12))
         blocks = " .#" if console.options.ascii_only else " ▁▂▃▄▅▆▇█"
@@ -139,6 +140,15 @@ def _plan(plan: PlanStatus, workers: list[WorkerStatus]) -> Iterator[Text]:
     yield _title("auto", facts)
     if plan.behind:
         yield _text(f"too slow to wait for: {_some(plan.behind)}", "yellow")
+
+
+def _outsized(found: OutsizedStatus) -> Text:
+    fate = "refused" if found.refused else "merged"
+    size = f"{found.times:.3g} times the usual size"
+    more = f"; {found.count:,} in all" if found.count > 1 else ""
+    return _text(
+        f"outsized delta of {found.worker}: {size}, {fate} after version {found.version:,}{more}", "bold red"
+    )
 
 
 def _some(names: list[str]) -> str:

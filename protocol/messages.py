@@ -458,6 +458,7 @@ class Receipt(Tagged):
     text: str = ""
     share: float = 0.0  # the delta's share of its version,
     count: Count = 0  # which had this many deltas
+    outsized: bool = False  # with STALE, which a worker of any release answers by reloading
 
 
 STALE = "stale"  # computed too many versions ago, or before a rollback
@@ -582,6 +583,7 @@ class Commit(Tagged):
     batches: Batches | None = None  # of a sampler, that count from now on
     time: float = 0.0  # Unix time. This and the loss are for the history
     loss: float | None = None
+    peak: float = 0.0  # its largest change of a weight, if no version has had a larger
 
 
 class Noted(Tagged):
@@ -715,6 +717,7 @@ class Staged(Tagged):
     error: str = ""
     text: str = ""
     remainder: bool = False
+    peak: float = 0.0  # its largest change of a weight on this shard
 
 
 class Inspected(Tagged):

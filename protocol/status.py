@@ -31,6 +31,16 @@ class PlanStatus(Struct):
     behind: list[str]  # workers that rounds do not wait for
 
 
+class OutsizedStatus(Struct):
+    """A worker's last delta that was far larger than its peers' and the recent ones."""
+
+    worker: str
+    version: int  # the newest at that time
+    times: float  # as large as those
+    refused: bool
+    count: int  # of this worker's, since the leader started
+
+
 class StateStatus(Struct):
     name: str
     version: int
@@ -49,6 +59,7 @@ class StateStatus(Struct):
     kept: list[int] = []  # the versions that `export` and `rollback` can go back to
     kept_bytes: int = 0  # that they take on all shards' disks together
     keeping_problem: str | None = None  # why the last version that was due is not kept
+    outsized: list[OutsizedStatus] = []
 
 
 class ShardStatus(Struct):

@@ -85,7 +85,13 @@ def facts():
     for module, names in DOCUMENTED.items():
         for name in names:
             found.update(facts_of(f"{module}.{name}", getattr(importlib.import_module(module), name)))
-    for struct in (status.Status, status.StateStatus, status.ShardStatus, status.WorkerStatus):
+    for struct in (
+        status.Status,
+        status.StateStatus,
+        status.ShardStatus,
+        status.WorkerStatus,
+        status.OutsizedStatus,
+    ):
         found.update(f"`syncline status --json` has {struct.__name__}.{f}" for f in struct.__struct_fields__)
     return found
 

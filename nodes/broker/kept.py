@@ -19,6 +19,7 @@ class KeptVersion(Struct):
     rule: str  # whose memory its files hold
     round_size: int
     position: Batches | None = None  # of the sampler
+    largest_change: float = 0.0
 
 
 class KeptVersions(Struct):

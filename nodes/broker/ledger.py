@@ -54,6 +54,7 @@ class StateRecord(Struct):
     hollow: dict[int, int] = {}  # the shards that lack their span, and the version that each had when lost
     gaps: list[Gap] = []
     inherited: dict[int, int] = {}  # by term: the version with which its leader began
+    largest_change: float = 0.0  # of a weight in one delta, since the values were set
     history: StateHistory = field(default_factory=StateHistory)
     position: Batches | None = None  # of the sampler: all that has counted
     kept: KeptVersions = field(default_factory=KeptVersions)
@@ -80,6 +81,7 @@ class StateRecord(Struct):
         if entry.replace:
             self.hollow = {}
             self.gaps = []
+        self.largest_change = 0.0 if entry.replace else max(self.largest_change, entry.peak)
         self.holds_back = entry.holds_back
         self.history.add(entry.version, entry.weight, entry.time, entry.loss)
         if entry.batches:
@@ -116,7 +118,7 @@ class StateRecord(Struct):
     def _keep(self) -> None:
         rule = resolve(self.definition.options).rule.name
         self.kept.versions.append(
-            KeptVersion(self.version, self.weight, rule, self.round_size, self.position)
+            KeptVersion(self.version, self.weight, rule, self.round_size, self.position, self.largest_change)
         )
 
     def rollback_to(self, key: int, version: int, request: int, time: float) -> Rollback:
@@ -129,6 +131,7 @@ class StateRecord(Struct):
         self.weight = entry.weight
         self.round_size = kept.round_size
         self.position = kept.position
+        self.largest_change = kept.largest_change
         self.remainders = []
         self.holds_back = False
         self.history.add(entry.version, entry.weight, entry.time, event=f"rollback to version {entry.to}")

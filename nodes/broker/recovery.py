@@ -37,6 +37,7 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
                 legacy = read_legacy(message)
                 shard.inherit(legacy.ledger)
                 tail += legacy.tail
+        shard.measure_replayed()
     return shard, tail
 
 

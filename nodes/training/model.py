@@ -12,8 +12,8 @@ from .checks.checks import Checks
 log = logging.getLogger("syncline")
 
 _MOMENTS_STAY = (
-    "An optimizer's moments may still hold what the rollback undid, and stall it. syncline clears those of "
-    "a PyTorch optimizer that join() is given. With any other, restart this worker."
+    "An optimizer's moments may still hold the steps that were undone, and stall it. syncline clears those "
+    "of PyTorch and scikit-learn. With any other optimizer, restart this worker."
 )
 # Optimizers make their copies in their first steps, and a copy is plainest to see while it is new.
 _FIRST_STEPS = 16
@@ -33,6 +33,7 @@ class JoinedModel:
         self._moments = Moments(optimizers, adapter)
         self._looks_left = _FIRST_STEPS if optimizers else 0
         self.checks = Checks(adapter, arrays, frozen, self._copies)
+        self._said_moments_stay = False
         self._is_seen = False  # in this visit
         self.wants_step = False  # a plain attribute, since every step reads it
         self._copies.hold(arrays)
@@ -82,8 +83,12 @@ class JoinedModel:
         self._note_left(arrays)
 
     def start_anew(self) -> None:
-        """After a rollback has overwritten the weights."""
-        if not self._moments.clear(self._copies):
+        """After a rollback, or the guard's refusal, has overwritten the weights."""
+        moments, copies = self._moments, self._copies
+        if not copies.optimizers and (found := self.checks.others.of_the_model()):
+            moments, copies = Moments(found, self._adapter), Copies(found, self._adapter)
+        if not (moments.clear(copies) or self._said_moments_stay):
+            self._said_moments_stay = True
             log.warning(_MOMENTS_STAY)
         self._looks_left = _FIRST_STEPS if self._copies.optimizers else 0
         self.wants_step = bool(self._looks_left) or self.checks.wants_step

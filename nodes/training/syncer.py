@@ -41,6 +41,7 @@ class Syncer:
         self._tally = tally
         self._pacer = pacer
         self._rollback = state.base.rollback  # the last that the model and the tally have followed
+        self._outsized = 0  # the refusals that they have followed
         self.sibling = Sibling(state, self._hand_over)
         self.synced_elements = 0  # in all syncs so far
 
@@ -80,7 +81,7 @@ class Syncer:
         self._wait_for(call, can_go_on=False)
 
     def _land(self, can_go_on: bool) -> bool:
-        """Apply the sync that is in flight, waiting for it if need be. True if a rollback took its place."""
+        """Apply the sync that is in flight, waiting for it if need be. True if training must start anew."""
         base = self._state.base
         while base.is_moving or self.must_go_back:
             if not base.is_moving:
@@ -93,12 +94,13 @@ class Syncer:
                 self._with_arrays(partial(self._state.land, only=only), can_go_on, only=only)
             finally:
                 self._note_time(began)
-        if base.rollback == self._rollback:
+        if (base.rollback, base.outsized) == (self._rollback, self._outsized):
             return False
         self._tally.drop()
         self._model.start_anew()
         self._pacer.left(monotonic())
         self._rollback = base.rollback
+        self._outsized = base.outsized
         return True
 
     def _push(self, can_go_on: bool, occasion: Occasion) -> None:

@@ -63,7 +63,7 @@ class Tally:
         self.clear()
 
     def drop(self) -> None:
-        """A rollback has overwritten these steps."""
+        """A rollback, or the guard's refusal, has overwritten these steps."""
         self._losses.clear()
         self.clear()
 

@@ -27,6 +27,7 @@ logger = logging.getLogger("syncline")
 
 T = TypeVar("T")
 
+_CHECK_THE_RATE = " Its optimizer starts anew. Check its learning rate and its data."
 _ROLLED_BACK = (
     "State %r was rolled back to version %d. This worker has dropped what it had trained since its last "
     "sync, and loaded version %d."
@@ -67,6 +68,7 @@ class Base:
         self._digests: Digests = {}  # if it is not
         # By chunk and already weighted: what a committed sync lost with a shard, and must send again.
         self.lost: dict[tuple[int, int], Array] = {}
+        self.outsized = 0  # how many of its deltas the guard has refused
         self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
@@ -223,10 +225,11 @@ class Base:
         receipt = yield from self._transfers.verdict(delta)
         if receipt.error == m.STALE:
             before = self.rollback
+            self.outsized += receipt.outsized
             yield from self.reload()
             if self.rollback == before:
                 dropped = "This worker's delta was %s, so it was dropped, and version %d was loaded."
-                logger.warning(dropped, receipt.text, self.version)
+                logger.warning(dropped + _CHECK_THE_RATE * receipt.outsized, receipt.text, self.version)
             return None
         if not receipt.error:
             overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless

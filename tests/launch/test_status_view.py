@@ -7,7 +7,7 @@ from support.statuses import HOSTILE, status_of, worker_status
 
 from syncline.launch.status_view import loss_curve, render
 from syncline.launch.terminal import show_bytes, show_duration
-from syncline.protocol.status import PlanStatus
+from syncline.protocol.status import OutsizedStatus, PlanStatus
 
 
 def shown(status, width=200, **options):
@@ -44,6 +44,18 @@ def test_the_view_says_what_auto_chose_what_limits_it_and_how_much_time_is_train
         in squeezed(text)
     )
     assert "too slow to wait for: " in text and text.replace("\n", "").isprintable()
+
+
+def test_the_view_has_logged_values_and_outsized_deltas_and_their_names_stay_text():
+    outsized = [OutsizedStatus("rank 1", 1200, 31_416.0, True, 3), OutsizedStatus(HOSTILE, 7, 12.0, False, 1)]
+    text = shown(status_of([], logged={"val_loss": 0.4, HOSTILE: 1.0}, outsized=outsized), width=200)
+    assert (
+        "outsized delta of rank 1: 3.14e+04 times the usual size, refused after version 1,200; 3 in all"
+        in text
+    )
+    assert ":smile:: 12 times the usual size, merged after version 7\n" in text
+    assert "logged   val_loss 0.4   \\x1b[2J[bold]" in text
+    assert text.replace("\n", "").isprintable()
 
 
 def test_a_narrow_terminal_loses_columns_and_keeps_a_worker_on_one_line():

@@ -71,6 +71,11 @@ class Log:
     def durable(self) -> bool:
         return self._disk is not None
 
+    def typical_weight(self, state: int) -> float:
+        """In this process's part of a state."""
+        served = self._shard.states.get(state)
+        return served.span.typical_weight() if served else 0.0
+
     def append(self, entry: Entry, serves: list[Serve] | None = None) -> None:
         logged = Logged(self.ledger.index + 1, self._epoch, entry)
         self.ledger.apply(logged)

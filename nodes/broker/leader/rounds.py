@@ -57,6 +57,14 @@ class Schedule:
     def withdraw(self, sender: int) -> None:
         del self.held[sender]
 
+    def discard(self, sender: int, now: float) -> None:
+        """Unlike after `withdraw`, the version that is due goes on without this sender."""
+        del self.held[sender]
+
+    def is_due(self, now: float) -> bool:
+        """Whether `due` may take what is held."""
+        return True
+
     def excuse(self, sender: int, now: float) -> None:
         """The sender's delta was refused."""
 
@@ -197,15 +205,26 @@ class Rounds(Schedule):
 
     def due(self, now: float) -> list[Shares]:
         versions = []
-        while now >= self.deadline():
+        while self.is_due(now):
             if now >= self._grace_ends():
                 self._give_up_on_awaited()
             versions.append(self._shares(self._take_turn()))
-            self._excused.clear()
-            live = {sender for sender, member in self.members.items() if not member.idle}
-            self._missing = (live - self._behind or live) - self.held.keys()
-            self.restart_grace(now)
+            self._open_round(now)
         return versions
+
+    def _open_round(self, now: float) -> None:
+        self._excused.clear()
+        live = {sender for sender, member in self.members.items() if not member.idle}
+        self._missing = (live - self._behind or live) - self.held.keys()
+        self.restart_grace(now)
+
+    def discard(self, sender: int, now: float) -> None:
+        super().discard(sender, now)
+        if not self.held:
+            self._open_round(now)
+
+    def is_due(self, now: float) -> bool:
+        return now >= self.deadline()
 
     def _take_turn(self) -> dict[int, Held]:
         """Workers that cut the state differently cannot be in step, so each way of cutting has its turn."""

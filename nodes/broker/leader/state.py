@@ -39,6 +39,7 @@ from ....runtime.options import resolve
 from ..footprint import kept_bytes
 from .dealer import BatchDealer
 from .ending import ExactEnding
+from .guard import Guard, Remedy, Stride
 from .keeping import Keeper, KeepFlags
 from .log import Log
 from .planner import Planner
@@ -66,6 +67,8 @@ class _Offer:
     push: Push | None = None
     whole_since: float = math.inf
     staged: dict[int, Staged] = field(default_factory=dict)  # by shard
+    stride: Stride | None = None  # once it is held
+    is_judged: bool = False  # by the guard
 
 
 class LedState:
@@ -102,6 +105,7 @@ class LedState:
         span_bytes = kept_bytes(self.layout, self.settings.rule.name) // max(1, len(spans))
         self.keeper = Keeper(key, log, host, spans, keep, span_bytes)
         self.rollbacks = Rollbacks(key, log, host, spans, self._roll_back)
+        self.guard = Guard(self.record, partial(log.typical_weight, key))
         self.was_pushed = False  # since this leader began, by something other than a sync
         self._offers: dict[int, _Offer] = {}
         self._alarm = math.inf
@@ -183,6 +187,7 @@ class LedState:
 
     def _roll_back(self, rollback: Rollback) -> None:
         self._log.append(rollback)
+        self.guard.start_anew()
         text = "State %r is rolled back: version %d has the values of version %d."
         logger.warning(text, self.record.name, rollback.version, rollback.to)
         self.keeper.consider()
@@ -307,6 +312,7 @@ class LedState:
             first = 0 if self.record.version == NO_VERSION and not publisher else 1
             was_hollow = bool(self.record.hollow)
             self._commit([{sender: 1.0}], max(first, self.record.version + 1))
+            self.guard.start_anew()
             if was_hollow:
                 self._refilled()
         elif not self.dealer.admit(push, self._host.now()):
@@ -320,8 +326,28 @@ class LedState:
             if self.planner.sets_the_pace(push):
                 held.patience = self.planner.patience(push)
                 held.lag = max(0, self.record.version - push.computed_at)
+            offer.stride = Stride.of(push, max((each.peak for each in offer.staged.values()), default=0.0))
+            self.guard.hear(sender, offer.stride)
             self.schedule.offer(sender, held)
             self.advance()
+
+    def _judge_held(self, now: float) -> None:
+        for sender in list(self.schedule.held):
+            offer = self._offers[sender]
+            if offer.is_judged or not (offer.push and offer.stride):
+                continue
+            offer.is_judged = True
+            name = self.record.members.get(sender, "a worker that has left")
+            if (
+                verdict := self.guard.judge(offer.push, offer.stride, name, self.schedule.cycle, now)
+            ) is None:
+                continue
+            if verdict.remedy is not Remedy.NAME:
+                self.schedule.discard(sender, now)
+                error = STALE if verdict.remedy is Remedy.RELOAD else RefusedError.__name__
+                self._drop(sender, NO_VERSION, error, verdict.text, outsized=True)
+            elif verdict.text:
+                self.roster.tell(sender, Notice(verdict.text))
 
     def _warn_if_passed_over(self, sender: int) -> None:
         if sender in self.roster.passed_over:
@@ -340,8 +366,8 @@ class LedState:
         self.roster.tell(push.sender, self.record.receipts[push.sender])
         self.advance()
 
-    def _drop(self, sender: int, version: int, error: str, text: str) -> None:
-        receipt = Receipt(sender, self._offers.pop(sender).seq, version, error, text)
+    def _drop(self, sender: int, version: int, error: str, text: str, outsized: bool = False) -> None:
+        receipt = Receipt(sender, self._offers.pop(sender).seq, version, error, text, outsized=outsized)
         self._log.append(Drop(self.key, receipt))
         self.roster.tell(sender, receipt)
 
@@ -376,6 +402,8 @@ class LedState:
             commit.time = self._host.unix_time()
             commit.loss = _mean_loss(pushes)
             commit.batches = self.dealer.count(shares)
+            strides = {offer.push.sender: offer.stride for offer in offers if offer.push and offer.stride}
+            commit.peak = self.guard.note_version(strides, self.schedule.cycle)
             self._log.append(commit, serves if shares is versions[-1] else None)
             for push in pushes:
                 self._answer(push, self.record.receipts[push.sender])
@@ -418,6 +446,8 @@ class LedState:
             if self._gated:
                 self._gated = False
                 self.schedule.restart_grace(now)
+            if self.schedule.is_due(now):
+                self._judge_held(now)
             if versions := self.schedule.due(now):
                 self._commit(versions, self.record.version + 1)
                 self.dealer.advance(now, self._offers)

@@ -77,6 +77,7 @@ def _state(leader: Leader, state: LedState, now: float) -> StateStatus:
         kept=state.record.kept.offered,
         kept_bytes=sum(count * kept_bytes(state.layout, rule) for rule, count in kept_rules.items()),
         keeping_problem=state.keeper.problem,
+        outsized=list(state.guard.found.values()),
     )
 
 

@@ -32,7 +32,7 @@ from ..ledger import Ledger
 from ..peer import Peer
 from .outbox import Outbox, ReaderBudget
 from .shelving import Shelving
-from .staging import Part, Source, Staging, check_upload
+from .staging import Part, Source, Staging, check_upload, replayed_peak
 from .state import Reader, ServedState
 
 _HEAD_START_BYTES = 256 << 10
@@ -124,6 +124,12 @@ class Shard:
             part.extent = extent
             part.data = None
 
+    def measure_replayed(self) -> None:
+        """Those that still wait, for the leader's guard."""
+        for (key, _, _), staging in self._stagings.items():
+            state = self.states[key]
+            staging.peak = replayed_peak(staging, state.span.tensors, state.span.bounds, state.settings.codec)
+
     def stage(self, peer: Peer, upload: Upload, frame: Frame) -> None:
         if upload.state not in self.states:
             raise ProtocolError()  # the upload overtook the log: the worker dials again and resends
@@ -193,6 +199,7 @@ class Shard:
         staging = self._stagings[key]
         staged = Staged(*key, staging.replace, *(staging.refusal or ()))
         staged.remainder = staging.is_remainder
+        staged.peak = staging.peak
         # The leader's own parts precede its commit record in one journal, so one sync covers both.
         if self._disk and self.index != 0:
             self._disk.sync(partial(self._report, staged))

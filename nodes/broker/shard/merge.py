@@ -39,6 +39,7 @@ from .terms import by_content, in_one_codec, terms_of
 
 ROUNDS = "rounds"  # the one array that has an element for each band: how often `iso` has stepped it
 _ALIGNMENT = 64
+_SAMPLED = 64  # values of each tensor
 _RAW = Raw()
 
 
@@ -185,6 +186,16 @@ class Span:
         out_indices, out_values = rows.unpack(self.tensors[piece.tensor], piece, data)
         out_indices[:] = indices
         out_values[:] = self.arrays[piece.tensor]["values"][self._positions(piece, indices)]
+
+    def typical_weight(self) -> float:
+        """The parameters' root mean square, from a sample. It is only a guide: a merge may be under way."""
+        sizes = []
+        squares = []
+        for index, arrays in self.arrays.items():
+            if self.tensors[index].kind is Kind.PARAMETER and len(values := arrays["values"]):
+                sizes.append(len(values))
+                squares.append(np.square(values[:: len(values) // _SAMPLED | 1], dtype=np.float64).mean())
+        return float(np.sqrt(np.average(squares, weights=sizes))) if sizes else 0.0
 
     def holds_back(self) -> bool:
         return any(arrays["remainder"].any() for arrays in self.arrays.values() if "remainder" in arrays)

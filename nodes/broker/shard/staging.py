@@ -62,6 +62,7 @@ class Staging:
     parts: dict[int, Part] = field(default_factory=dict)
     chunks: set[tuple[int, int]] = field(default_factory=set)
     refusal: tuple[str, str] | None = None
+    peak: float = 0.0  # the largest change of a parameter so far
 
     @property
     def complete(self) -> bool:
@@ -103,7 +104,8 @@ def check_upload(
         ):
             raise _malformed("this state takes no rows")
     if not upload.replace:
-        _check_values(upload, tensors, spans, settings.codec)
+        data = np.frombuffer(upload.data, np.uint8)
+        staging.peak = max(staging.peak, _checked_peak(upload.pieces, data, tensors, spans, settings.codec))
     if len(staging.parts) + 1 < staging.expected:
         return
     if isinstance(settings.rule, Iso) and not staging.is_remainder:
@@ -117,23 +119,35 @@ def check_upload(
             raise _malformed("it replaces only some chunks")
 
 
-def _check_values(
-    upload: Upload, tensors: list[Tensor], spans: dict[int, tuple[int, int]], codec: Codec
-) -> None:
-    for piece, data in split(joined(upload.pieces) if codec.lossless else upload.pieces, upload.data):
+def replayed_peak(
+    staging: Staging, tensors: list[Tensor], spans: dict[int, tuple[int, int]], codec: Codec
+) -> float:
+    """Of parts that were checked before a restart."""
+    parts = () if staging.replace else staging.parts.values()
+    datas = ((part.pieces, part.read(0, sum(piece.size for piece in part.pieces))) for part in parts)
+    return max((_checked_peak(pieces, data, tensors, spans, codec) for pieces, data in datas), default=0.0)
+
+
+def _checked_peak(
+    pieces: list[Piece], whole: Array, tensors: list[Tensor], spans: dict[int, tuple[int, int]], codec: Codec
+) -> float:
+    """Of the parameters. Buffers are checked too, but hold values and not changes."""
+    largest = 0.0
+    for piece, data in split(joined(pieces) if codec.lossless else pieces, whole):
         tensor = tensors[piece.tensor]
         if piece.form is Form.ROWS:
             data = _check_rows(tensor, piece, data, spans[piece.tensor])
         used = codec_of(piece, codec) if piece.form is Form.DELTA and tensor.kind is Kind.PARAMETER else _RAW
-        if (
-            tensor.kind is not Kind.EXACT
-            and not used.peak(data, piece.stop - piece.start, tensor.master) <= MAX_MAGNITUDE
-        ):
+        peak = 0.0 if tensor.kind is Kind.EXACT else used.peak(data, piece.stop - piece.start, tensor.master)
+        if not peak <= MAX_MAGNITUDE:
             raise RefusedError(
                 f"The delta for {tensor.name!r} holds NaN, infinity or a magnitude above "
                 f"{MAX_MAGNITUDE:g}, so none of it was applied. Training has probably diverged: "
                 "lower the learning rate, or clip the gradients."
             )
+        if tensor.kind is Kind.PARAMETER:
+            largest = max(largest, float(peak))
+    return largest
 
 
 def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: Staging, codec: Codec) -> None:

@@ -51,8 +51,8 @@ class Checks:
         self._adapter = adapter
         self._reader = WeightReader(adapter, arrays)
         self._history = History(self._reader.read(arrays))
-        self._others = OtherOptimizers(adapter, copies.optimizers)
-        self._undone = Undone(self._reader, self._history, copies, self._others)
+        self.others = OtherOptimizers(adapter, copies.optimizers)
+        self._undone = Undone(self._reader, self._history, copies, self.others)
         self._outdated = Outdated(adapter, copies)
         self._replaced = Replaced(self._history)
         self._unsent = Unsent(adapter, fingerprints)
@@ -65,19 +65,19 @@ class Checks:
 
     @property
     def wants_step(self) -> bool:
-        return self._sketch.wants_step or self._probes or self._others.wants_step or self._outdated.wants_step
+        return self._sketch.wants_step or self._probes or self.others.wants_step or self._outdated.wants_step
 
     @property
     def _probes(self) -> bool:
         return Finding.UNDONE not in self._said and self._undone.wants_step
 
     def note_joined(self, version: int) -> None:
-        self._others.note_joined()
+        self.others.note_joined()
         self._outdated.note_joined(version)
 
     def step(self) -> None:
-        if self._others.wants_step:
-            self._others.step()
+        if self.others.wants_step:
+            self.others.step()
         if self._outdated.wants_step:
             self._say(Finding.OUTDATED, self._outdated.step())
         if self._sketch.wants_step:
