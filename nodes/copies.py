@@ -31,7 +31,7 @@ _PREFIX = struct.Struct("<8sII")  # magic, format, size of the label
 _CHECKSUM_BYTES = 8
 _ALIGNMENT = 8
 _NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)\.copy")
-_BLOCK_BYTES = 8 << 20  # synced one by one, so that a journal on the same disk never waits behind more
+BLOCK_BYTES = 8 << 20  # synced one by one, so that a journal on the same disk never waits behind more
 _RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk: a journal that finds no room ends its broker
 _LOCK_SECONDS = 30.0
 
@@ -143,15 +143,19 @@ def write_copy(
             return False
         for leftover in folder.glob("*.unfinished") if is_alone else []:
             leftover.unlink(missing_ok=True)
-        disk = shutil.disk_usage(folder)
-        if disk.free - Layout.bytes_of(definition.tensors) < min(_RESERVE_BYTES, disk.total // 10):
-            raise StorageError("the disk is nearly full")
+        require_room(folder, Layout.bytes_of(definition.tensors))
         path = folder / f"{label.state:016x}-{label.version}.copy"
-        _write_whole(path, _parts(_Head(label, definition), masters))
+        write_whole(path, _parts(_Head(label, definition), masters))
         for older in own:
             if _version_of(older) < label.version:
                 older.unlink(missing_ok=True)
     return True
+
+
+def require_room(folder: Path, size: int) -> None:
+    disk = shutil.disk_usage(folder)
+    if disk.free - size < min(_RESERVE_BYTES, disk.total // 10):
+        raise StorageError("the disk is nearly full")
 
 
 def _version_of(path: Path) -> int:
@@ -190,13 +194,14 @@ def _parts(head: _Head, masters: Iterable[Array]) -> Iterator[bytes | memoryview
     yield start + xxh3_64_digest(start)
     for master in masters:
         data = master.view(np.uint8).data
-        for offset in range(0, len(data), _BLOCK_BYTES):
-            yield data[offset : offset + _BLOCK_BYTES]
+        for offset in range(0, len(data), BLOCK_BYTES):
+            yield data[offset : offset + BLOCK_BYTES]
         yield bytes(-len(data) % _ALIGNMENT)
 
 
-def _write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    unfinished = path.with_name(f"{secrets.token_hex(8)}.unfinished")
+def write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """With a checksum after the parts. The file is all there, or as it was."""
+    unfinished = path.with_suffix(f".{secrets.token_hex(8)}.unfinished")
     checksum = xxh3_64()
     try:
         unfinished.touch(0o600)
@@ -205,7 +210,7 @@ def _write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
             for part in parts:
                 checksum.update(part)
                 unsynced += file.write(part)
-                if unsynced >= _BLOCK_BYTES:
+                if unsynced >= BLOCK_BYTES:
                     os.fsync(file.fileno())
                     unsynced = 0
             file.write(checksum.digest())

@@ -329,6 +329,7 @@ class Form(IntEnum):
     ROWS = 2  # `rows` int64 indices, then elements start to stop of those rows laid end to end
     REMAINDER = 3  # what the codec held back of a chunk, lossless and already weighted
     UNCHANGED = 4  # no bytes: an exact chunk whose sender leaves it as it is
+    ROUNDING = 5  # what base + DELTA lacks of the sender's values. It is added after the rule's step
 
 
 class Piece(Struct, array_like=True, gc=False):

@@ -224,6 +224,27 @@ class Copies:
                         copies[self._adapter.operations.extent(copy)] = copy, name, weight
         return list(copies.values())
 
+    def places(self) -> list[Any]:
+        """Where copies were found, for a later process: by then they may lie too far off to be recognised."""
+        lasting = (path for path in self._found if all(type(step) in (str, int) for step in path))
+        return [(path, self._found[path]) for path in lasting]
+
+    def recall(self, places: list[Any]) -> None:
+        self._found |= dict(places)
+        self._guessed -= dict(places).keys()
+
+    def put_back(self, weights: Mapping[str, Any]) -> None:
+        """After `hold`: overwrite these weights, and move their copies with them."""
+        operations = self._adapter.operations
+        tensors = self._adapter.tensors()
+        for name, values in weights.items():
+            operations.assign(operations.floats(tensors[name]), values)
+        self.follow(afresh=True)
+
+    @property
+    def are_moving(self) -> bool:
+        return bool(self._moves)
+
     def hold(self, names: Collection[str]) -> None:
         """These tensors of the model are about to be moved."""
         if not self._found and self._adapter.weights and self._adapter.weights[0] not in names:

@@ -19,6 +19,7 @@ class Cadence:
         self._interval_seconds = seconds or math.inf
         self._every_steps = self._every_seconds = math.inf  # of this slot
         self.steps = 0  # since the last restart
+        self._skipped = 0
         self._deadline = math.inf
         self._last_step_ended = 0.0
         self._last_step_seconds = 0.0
@@ -27,7 +28,7 @@ class Cadence:
         steps = self._interval_steps
         self._every_steps = (slot + 1) * steps // slots - slot * steps // slots or math.inf
         self._every_seconds = self._interval_seconds / slots
-        self.steps = 0
+        self.steps = self._skipped = 0
         self._deadline = now + self._every_seconds
         self._last_step_ended = now
 
@@ -43,6 +44,17 @@ class Cadence:
             # If a slow worker's next step would overrun the interval, it waits, and not all the others.
             now += usual
         return self.steps >= self._every_steps or now >= self._deadline
+
+    @property
+    def phase(self) -> int:
+        """The steps that this interval has had, if it is one of steps and not over."""
+        return self._skipped + self.steps if self.steps < self._every_steps < math.inf else 0
+
+    def skip(self, steps: int) -> None:
+        """An earlier process took this many of the interval's steps."""
+        if steps < self._every_steps:
+            self._skipped = steps
+            self._every_steps -= steps
 
     def enough_steps(self) -> bool:
         return self.steps >= self._every_steps

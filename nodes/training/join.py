@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, wraps
 from numbers import Integral
 from typing import Any, ParamSpec
@@ -19,6 +19,7 @@ from ..adapters.optimizers import as_optimizers
 from ..adapters.selection import Selection
 from .cadence import parse_interval
 from .run import Run, RunSettings
+from .saving.kept import kept_from
 
 log = logging.getLogger("syncline")
 
@@ -54,6 +55,8 @@ def join(
     exclude: Iterable[str] = (),
     include: Iterable[str] = (),
     fresh: bool = False,
+    keep: Mapping[str, object] | None = None,
+    exit_on_stop: bool = True,
     **options: Any,
 ) -> Run:
     """Make this process a worker on the state `name`, and load its newest version into `model`.
@@ -61,12 +64,14 @@ def join(
     `model` is a dict of numpy arrays, a `torch.nn.Module` or a scikit-learn linear or MLP estimator.
     `optimizer` is one optimizer or a list; its own copies of the weights then follow each sync. `exclude`
     names tensors that stay each worker's own, and `include` frozen ones that travel like buffers.
+    The optimizer, and the objects in `keep`, are saved on this worker's disk and restored here.
     With `auto`, syncline chooses whichever of `every`, `rule`, `codec`, `overlap` and `fragments` are not
     given. `every` is a number of steps, or a time such as "10s". With `overlap`, training goes on while a
     sync travels. With `fragments`, it does too, and the model syncs in that many parts, in turn.
     `check_frozen=False` skips comparing frozen parameters with the other workers'. `broker`
     defaults to SYNCLINE_BROKER; with neither, the script trains alone. With `wait=False`, closing does not
     wait for the other workers. With `fresh`, the state is discarded, and starts anew from this model.
+    With `exit_on_stop=False`, a stop only sets `run.stopping`.
     `options` are those of `Client.open`.
     """
     named = options.pop("_given")
@@ -77,6 +82,7 @@ def join(
     adapter.exclude = Selection("exclude", exclude)
     adapter.include = Selection("include", include)
     optimizers = as_optimizers(optimizer)
+    kept = kept_from(keep)
     require_text(broker=broker)
     address = os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
     timed = not (auto and address) or "every" in named
@@ -93,9 +99,10 @@ def join(
     for (owner, *state), earlier in list(_open_runs.items()):
         if state == [name, address] and (owner == id(model) or (fresh and earlier._is_this_threads())):
             earlier._leave()
-    run = Run(
-        adapter, RunSettings(name, address, given, auto, check_frozen, wait, options, optimizers, fresh)
+    settings = RunSettings(
+        name, address, given, auto, check_frozen, wait, options, optimizers, fresh, kept, bool(exit_on_stop)
     )
+    run = Run(adapter, settings)
     _open_runs[id(model), name, address] = run
     return run
 

@@ -29,18 +29,18 @@ class JoinedModel:
         self, adapter: Adapter, optimizers: Sequence[object], arrays: Arrays, frozen: dict[str, str | None]
     ) -> None:
         self._adapter = adapter
-        self._copies = Copies(optimizers, adapter)
+        self.copies = Copies(optimizers, adapter)
         self._moments = Moments(optimizers, adapter)
         self._looks_left = _FIRST_STEPS if optimizers else 0
-        self.checks = Checks(adapter, arrays, frozen, self._copies)
+        self.checks = Checks(adapter, arrays, frozen, self.copies)
         self._said_moments_stay = False
         self._is_seen = False  # in this visit
         self.wants_step = False  # a plain attribute, since every step reads it
-        self._copies.hold(arrays)
+        self.copies.hold(arrays)
 
     def note_joined(self, arrays: Arrays, version: int) -> None:
-        self._copies.follow(afresh=True)
-        self._copies.note_joined()
+        self.copies.follow(afresh=True)
+        self.copies.note_joined()
         self._adapter.watch_loads()
         self.checks.note_joined(version)
         self._note_left(arrays)
@@ -50,7 +50,7 @@ class JoinedModel:
         """Needed only while `wants_step`."""
         if self._looks_left:
             self._looks_left -= 1
-            self._copies.note_step()
+            self.copies.note_step()
         self.checks.step()
         self.wants_step = bool(self._looks_left) or self.checks.wants_step
 
@@ -73,24 +73,24 @@ class JoinedModel:
 
     def lend(self, steps: int, only: Collection[str] | None = None) -> Arrays:
         arrays = self.read(steps, only)
-        self._copies.hold(arrays)
+        self.copies.hold(arrays)
         return arrays
 
     def take_back(self, arrays: Arrays, afresh: bool) -> None:
         """It is safe to repeat from any point. `afresh` says that the arrays were overwritten."""
         self._adapter.write()
-        self._copies.follow(afresh)
+        self.copies.follow(afresh)
         self._note_left(arrays)
 
     def start_anew(self) -> None:
         """After a rollback, or the guard's refusal, has overwritten the weights."""
-        moments, copies = self._moments, self._copies
+        moments, copies = self._moments, self.copies
         if not copies.optimizers and (found := self.checks.others.of_the_model()):
             moments, copies = Moments(found, self._adapter), Copies(found, self._adapter)
         if not (moments.clear(copies) or self._said_moments_stay):
             self._said_moments_stay = True
             log.warning(_MOMENTS_STAY)
-        self._looks_left = _FIRST_STEPS if self._copies.optimizers else 0
+        self._looks_left = _FIRST_STEPS if self.copies.optimizers else 0
         self.wants_step = bool(self._looks_left) or self.checks.wants_step
         self.checks.forget_the_way()
 

@@ -47,7 +47,7 @@ class Pacer:
         self.given = given
         self._auto = auto
         self._is_timed = bool(given.every_steps or given.every_seconds)
-        self._cadence = Cadence(
+        self.cadence = Cadence(
             given.every_steps or (0 if self._is_timed else _FIRST_STEPS), given.every_seconds
         )
         self._most = 1  # fragments
@@ -68,7 +68,7 @@ class Pacer:
         self._work = 0.0  # of those, the ones that were not a wait
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._samples = 1.0
-        self._cadence.restart(now)
+        self.cadence.restart(now)
 
     def join(self, most_fragments: int, free_codec: bool, version: int, now: float) -> None:
         self.given = structs.replace(self.given, codec=self.given.codec or not free_codec)
@@ -77,7 +77,7 @@ class Pacer:
         self._cut(
             self.given.fragments or (_FIRST_FRAGMENTS if self._auto and not self._is_timed else 1), version
         )
-        self._cadence.restart(now, 0, self._count if self._is_timed else 1)
+        self.cadence.restart(now, 0, self._count if self._is_timed else 1)
 
     def pin(self) -> None:
         """For DDP replicas, which may hear of a plan at different steps, but must sync at the same."""
@@ -93,7 +93,7 @@ class Pacer:
 
     def step(self, now: float, arrived: float) -> bool:
         """Count a step, and say whether a sync is due. `arrived` is when the last did; inf if it has not."""
-        due = self._cadence.step(now)
+        due = self.cadence.step(now)
         if not self._postpones:
             return due
         if arrived == math.inf:
@@ -102,7 +102,7 @@ class Pacer:
 
     @property
     def replicas_vote(self) -> bool:
-        return not self._cadence.steps % REPLICA_STEPS or self._cadence.enough_steps()
+        return not self.cadence.steps % REPLICA_STEPS or self.cadence.enough_steps()
 
     def spent(self, seconds: float, waited: float) -> None:
         """In a call that synced."""
@@ -153,7 +153,7 @@ class Pacer:
         """For the delta that leaves now, with `samples` new ones. The last, `seq`, took `transit`."""
         if not self._auto:
             return None
-        if steps := self._cadence.steps:
+        if steps := self.cadence.steps:
             self._step_seconds.append(max(0.0, now - self._slot_began - self._slot_synced_seconds) / steps)
             self._samples = min(samples / steps, MAX_MAGNITUDE)
         work = self._work
@@ -178,7 +178,7 @@ class Pacer:
         """A delta has left, or was refused."""
         self._syncs += 1
         self._index = (self._index + 1) % self._count
-        self._cadence.restart(now, self._syncs, self._count if self._is_timed else 1)
+        self.cadence.restart(now, self._syncs, self._count if self._is_timed else 1)
         self._postpones = not self.given.every_steps and (self._auto or self._count > 1)
         first = _FIRST_STEPS * max(self._step_seconds, default=0.0)
         interval = self.given.every_seconds or (self._plan.interval if self._plan else first)

@@ -13,7 +13,7 @@ from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
-from ...protocol.errors import UsageError
+from ...protocol.errors import StateLostError, UnreachableError, UsageError
 from ...protocol.messages import Given
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
@@ -29,6 +29,9 @@ from .model import JoinedModel
 from .notes import Notes
 from .pacer import Pacer
 from .sampling.sampler import Feed, Sampler
+from .saving.kept import KeptObject
+from .saving.saver import Saver
+from .sigterm import Sigterm
 from .syncer import Syncer
 from .tally import Tally
 
@@ -56,6 +59,8 @@ class RunSettings:
     options: dict[str, Any]
     optimizers: list[object]
     fresh: bool
+    kept: list[KeptObject]
+    exit_on_stop: bool
 
 
 class RunPhase(Enum):
@@ -74,7 +79,10 @@ class Run:
         self._settings = _settings
         self._tally = Tally()
         self._notes = Notes(_settings.address)
-        self._feed = Feed(_adapter, is_alone=_settings.address is None)
+        self._saver = Saver(_settings.optimizers, _settings.kept, _adapter, self._tally, self._pacer.cadence)
+        self._sigterm = Sigterm(is_fatal=_settings.exit_on_stop, before_dying=self._saver.save_last)
+        self._was_stopped = False
+        self._feed = Feed(_adapter, _settings.address is None, self._saver.before_batch)
         self._process = os.getpid()
         self._phase = RunPhase.ALONE if _settings.address is None else RunPhase.UNSHAPED
         self._thread: ClientThread  # while JOINED
@@ -88,6 +96,8 @@ class Run:
             log.warning("no broker is configured, so this script trains alone; `syncline run` starts one")
         else:
             self._open_if_possible(after_first_batch=False)
+        if not _settings.exit_on_stop:
+            self._sigterm.listen()
 
     @property
     def version(self) -> int:
@@ -97,8 +107,18 @@ class Run:
     @property
     def samples(self) -> float:
         """The samples of all workers, as of that version. An int, unless fractions were counted."""
-        total = round(self._tally.merged, 9)
-        return int(total) if total.is_integer() else total
+        return _plain(self._tally.merged)
+
+    @property
+    def progress(self) -> float:
+        """The samples of all workers, estimated up to this step, for schedules. It rises at every step."""
+        return _plain(self._tally.progress.value)
+
+    @property
+    def stopping(self) -> bool:
+        """True after `syncline stop` or SIGTERM. With `exit_on_stop=False`, leave the loop then."""
+        # Replicas must leave at the same step, so they go by their last vote.
+        return self._was_stopped or (self._is_asked_to_stop() and not self._adapter.replicated)
 
     def sampler(self, size: int, batch_size: int, *, epochs: int = 1, seed: int = 0) -> Sampler:
         """Lists of indices below `size`, to iterate or to give a `DataLoader` as `batch_sampler`.
@@ -113,16 +133,17 @@ class Run:
     def step(self, samples: float = 1, loss: Any = None) -> bool:
         """Count one training step and sync if that is due. Returns True if it synced, or began to.
 
-        After `syncline stop`, it closes the run cleanly and raises SystemExit(0).
+        After `syncline stop`, it closes the run and raises SystemExit(0), unless `exit_on_stop` is off.
         """
         if self._phase is RunPhase.CLOSED:
             raise self._closed_error()
         is_last_batch = self._feed.step(self._tally.count(samples, loss))
-        stopping = arrived = False
+        stopping = self._sigterm.heard
+        arrived = False
         arrived_at = 0.0
         if self._phase is RunPhase.JOINED or self._join_if_shaped():
             self._sibling.note_use()
-            stopping = self._links.stopping
+            stopping = stopping or self._links.stopping
             arrived_at = self._state.base.arrived_at
             arrived = self._state.base.is_moving and arrived_at < math.inf
             arrived = arrived or self._syncer.must_go_back
@@ -135,24 +156,31 @@ class Run:
                 return False
             due, stopping, pending = self._adapter.any_replica(due, stopping, not arrived)
             arrived = not pending
-        if is_last_batch and not stopping and self._phase is RunPhase.JOINED:
+        if stopping:
+            self._stop()
+        if is_last_batch and self._phase is RunPhase.JOINED:
             self._syncer.flush()
+            self._saver.after_sync()
             return True
-        if due or stopping or arrived:
-            self._exit_if(stopping)
-            if self._phase is RunPhase.JOINED:
-                return self._syncer.advance(due)
-            self._sync_alone()
+        if due or arrived:
+            self._refuse_forked_child()
+            if self._phase is not RunPhase.JOINED:
+                self._sync_alone()
+            elif due := self._syncer.advance(due):
+                self._saver.after_sync()
         return due
 
     def sync(self) -> int:
         """Sync now, waiting for the result even with `overlap`. Returns the version."""
         if self._phase is RunPhase.CLOSED:
             raise self._closed_error()
-        (stopping,) = self._adapter.any_replica(self._join_if_shaped() and self._links.stopping)
-        self._exit_if(stopping)
+        self._refuse_forked_child()
+        self._join_if_shaped()
+        if any(self._adapter.any_replica(self._is_asked_to_stop())):
+            self._stop()
         if self._phase is RunPhase.JOINED:
             self._syncer.sync()
+            self._saver.after_sync()
         else:
             self._sync_alone()
         return self._tally.version
@@ -173,7 +201,9 @@ class Run:
             if self._phase is RunPhase.UNSHAPED:
                 self._open_if_possible(after_first_batch=True)
             if self._phase is RunPhase.JOINED:
-                self._end(self._settings.wait if wait is None else wait)
+                self._saver.begin_last()
+                # After SIGTERM, the others may well go on for days.
+                self._end(self._settings.wait and not self._sigterm.heard if wait is None else wait)
             elif self._tally.steps:
                 self._tally.merge_alone()
         finally:
@@ -189,7 +219,12 @@ class Run:
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-        else:
+            return
+        try:
+            # Any other error may have spoilt the optimizer's state.
+            if not isinstance(error, Exception) or isinstance(error, UnreachableError | StateLostError):
+                self._saver.begin_last()
+        finally:
             self._leave()
 
     # Joining
@@ -234,8 +269,8 @@ class Run:
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
         defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}
         reason = ""
+        workers = int(settings.options.get("workers", world_size()))
         if settings.auto and "rule" not in settings.options and settings.options.get("mode") != "async":
-            workers = settings.options.get("workers", world_size())
             defaults["rule"], reason = choose_rule(adapter, settings.optimizers, workers)
         self._thread = thread = ClientThread(settings.address, None, None)
         try:
@@ -244,8 +279,10 @@ class Run:
             thread.block(self._links.connected())
             self._state = thread.block(thread.core.open(settings.name, model, settings.options, defaults))
             self._state.base.track_remainder()
+            self._saver.restore(self._state, self._model.copies, is_lone=workers == 1)
             self._tally.version = thread.block(self._state.load_base(arrays))
             self._tally.merged = self._state.base.weight
+            self._tally.progress.begin(self._tally.merged, workers)
             if (
                 untrained is None or self._tally.version > 0
             ):  # otherwise the first batch is part of the first delta
@@ -265,6 +302,9 @@ class Run:
             log.warning(_SAME_NAME, settings.name)
         free_codec = self._state.definition.tiled and not self._state.settings.codec.lossless
         self._pacer.join(self._state.fragments.most, free_codec, self._tally.version, monotonic())
+        self._pacer.cadence.skip(self._saver.phase)
+        if self._saver.is_on:
+            self._sigterm.listen()
         codec = describe(self._state.settings.codec)
         log.info("joined state %r at version %d, with codec %s", settings.name, self._tally.version, codec)
         if reason:
@@ -274,9 +314,15 @@ class Run:
 
     # Syncing
 
-    def _exit_if(self, stopping: bool) -> None:
+    def _is_asked_to_stop(self) -> bool:
+        return self._sigterm.heard or (self._phase is RunPhase.JOINED and self._links.stopping)
+
+    def _stop(self) -> None:
         self._refuse_forked_child()
-        if stopping:
+        if not self._was_stopped:
+            self._was_stopped = True
+            self._sigterm.heard |= any(self._adapter.any_replica(self._sigterm.heard))
+        if self._settings.exit_on_stop:
             self.close()
             log.warning("the run was stopped, at version %d", self._tally.version)
             raise SystemExit(0)
@@ -301,6 +347,7 @@ class Run:
         if os.getpid() != self._process:
             return
         joined = self._phase is RunPhase.JOINED
+        self._was_stopped = self.stopping
         self._phase = RunPhase.CLOSED
         self._feed.close(self._closed_error())
         if joined:
@@ -316,6 +363,8 @@ class Run:
                 self._model,
                 self._syncer,
             )  # the base is as large as the model
+        self._sigterm.leave()
+        self._saver.close()
 
     def _is_this_threads(self) -> bool:
         return self._phase is RunPhase.JOINED and self._sibling.thread == threading.get_ident()
@@ -331,6 +380,11 @@ class Run:
         return UsageError(
             f"The run on state {self._settings.name!r} is closed. Call join() again to go on training."
         )
+
+
+def _plain(samples: float) -> float:
+    total = round(samples, 9)
+    return int(total) if total.is_integer() else total
 
 
 async def _newest(address: str | None, name: str) -> Any:

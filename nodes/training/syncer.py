@@ -208,5 +208,4 @@ class Syncer:
         try:
             yield from steps
         finally:
-            self._tally.version = self._state.base.version
-            self._tally.merged = self._state.base.weight
+            self._tally.note_version(self._state.base.version, self._state.base.weight)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...protocol.errors import UsageError
+from .progress import ProgressEstimate
 
 _LOSSES_KEPT = 32  # a sync reports the mean loss of at most this many steps
 # The weight of a sync with no step counted. At 0, a loop that only calls `sync` would lose all its training.
@@ -19,6 +20,7 @@ class Tally:
         self.merged = 0.0  # the samples of all workers, as of that version
         self.steps = 0
         self.samples = 0.0
+        self.progress = ProgressEstimate()
         self._earlier_steps = 0
         self._unsent: dict[int, float] = {}  # by tensor: earlier samples that left with other fragments only
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
@@ -31,6 +33,7 @@ class Tally:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
         self.samples += samples  # first, or an interrupt here would leave a delta of no weight
         self.steps += 1
+        self.progress.count(samples)
         return float(samples)
 
     @property
@@ -55,12 +58,19 @@ class Tally:
                     finite.append(value)
         return sum(loss / len(finite) for loss in finite) if finite else None
 
+    def note_version(self, version: int, merged: float) -> None:
+        """The model has loaded it, and no delta is in flight."""
+        if version != self.version:
+            self.progress.land(merged, self.samples)
+        self.version = version
+        self.merged = merged
+
     def merge_alone(self) -> None:
         """What a sync comes to without a broker."""
         self._losses.clear()
-        self.version += 1
-        self.merged += self.samples
+        merged = self.merged + self.samples
         self.clear()
+        self.note_version(self.version + 1, merged)
 
     def drop(self) -> None:
         """A rollback, or the guard's refusal, has overwritten these steps."""

@@ -15,6 +15,7 @@ from ...protocol.frames import digest
 from ...protocol.gaps import chunks_without
 from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...runtime.options import Settings
+from ...runtime.rules import Mean, Sum
 from .calls import Steps
 from .delta import Delta
 from .local import Local
@@ -69,6 +70,7 @@ class Base:
         # By chunk and already weighted: what a committed sync lost with a shard, and must send again.
         self.lost: dict[tuple[int, int], Array] = {}
         self.outsized = 0  # how many of its deltas the guard has refused
+        self._sends_rounding = False
         self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
@@ -84,6 +86,10 @@ class Base:
     def track_remainder(self) -> None:
         """Spend half a copy of the state on keeping the remainder's worth when the worker's share changes."""
         self._left = RemainderCopy()
+
+    def keep_the_bits(self) -> None:
+        """For a lone worker, whose syncs then leave its arrays as they are. It doubles a raw upload."""
+        self._sends_rounding = self._settings.codec.lossless and self._settings.rule in (Mean(), Sum())
 
     def fork(self, newer_than: int) -> Replica | None:
         """A replica that shares the base's memory, if the base is at rest and new enough."""
@@ -147,9 +153,17 @@ class Base:
         """Begin a sync: send the arrays that are held, minus the base."""
         assert self.phase is SyncPhase.RESTING
         left = RemainderCopy() if self._left and not self._settings.codec.lossless else None
-        synced = Synced(self._layout, self._settings, codec, self._local, list(self._replica.arrays), left)
         if hand := self._transfers.inflight.hand:
             push.batches = hand.send()
+        synced = Synced(
+            self._layout,
+            self._settings,
+            codec,
+            self._local,
+            list(self._replica.arrays),
+            left,
+            self._sends_rounding,
+        )
         delta = Delta(push, self._replica)
         allocate = None
         if overlap and self._settings.codec.lossless and self._layout.has_narrow:
@@ -232,6 +246,7 @@ class Base:
                 logger.warning(dropped + _CHECK_THE_RATE * receipt.outsized, receipt.text, self.version)
             return None
         if not receipt.error:
+            self._sends_rounding &= receipt.count <= 1
             overwrites = self.phase is SyncPhase.AWAITED and self._settings.codec.lossless
             landing = Landing(
                 self._settings.codec,

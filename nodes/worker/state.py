@@ -28,6 +28,7 @@ from .transfers import Transfers
 
 logger = logging.getLogger("syncline")
 
+_ROUNDING_REVISION = 4
 _REFUSED_MEANWHILE = "A delta that was no longer awaited was refused: %s"
 
 
@@ -65,6 +66,11 @@ class OpenState:
     def replicas(self) -> list[Replica]:
         """What a worker holds of the state."""
         return [replica for replica in (self.base.replica, self._pulled) if replica and self._is_worker]
+
+    def keep_the_bits(self) -> None:
+        """See `Base.keep_the_bits`. An older broker would refuse it."""
+        if self._links.welcome and self._links.welcome.revision >= _ROUNDING_REVISION:
+            self.base.keep_the_bits()
 
     # Writing
 

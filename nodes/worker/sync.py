@@ -20,7 +20,10 @@ Digests = dict[tuple[int, int], bytes]  # likewise, of the caller's values as a 
 
 
 class Synced:
-    """What one sync sends of the arrays that are bound. `left` gets a copy of what the codec holds back."""
+    """What one sync sends of the arrays that are bound. `left` gets a copy of what the codec holds back.
+
+    base + (values − base) rounds. `with_rounding` sends that too, so a lone delta's version is the values.
+    """
 
     def __init__(
         self,
@@ -30,6 +33,7 @@ class Synced:
         local: Local,
         base: list[Array],
         left: RemainderCopy | None,
+        with_rounding: bool = False,
     ) -> None:
         self.left = left
         self._tensors = layout.tensors
@@ -43,6 +47,10 @@ class Synced:
         if local.last_plan[:2] != (forms, codec):
             local.last_plan = forms, codec, chunk_pieces(layout, forms, self.codec, codec)
         self.pieces = local.last_plan[2]
+        if with_rounding:
+            forms = {t.index: Form.ROUNDING for t in self.tensors if t.kind is Kind.PARAMETER}
+            roundings = chunk_pieces(layout, forms, self.codec)
+            self.pieces = {shard: pieces + roundings[shard] for shard, pieces in self.pieces.items()}
 
     def _form(self, tensor: Tensor, settings: Settings) -> Form | None:
         """A constant, such as an attention mask or a table of indices, need not travel or be finite."""
@@ -59,6 +67,9 @@ class Synced:
         tensor = self._tensors[piece.tensor]
         values = self._local.read(tensor, piece.start, piece.stop)
         base = self._base[piece.tensor][piece.start : piece.stop]
+        if piece.form is Form.ROUNDING:
+            np.subtract(values, base + (values - base), out=data.view(values.dtype))
+            return
         if tensor.kind is Kind.PARAMETER:
             self.codec.encode(values, data, base)
             if self.left:

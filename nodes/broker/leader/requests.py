@@ -278,12 +278,12 @@ class Leader:
             self._detach(client, sender, clean=True)
             self._reply(client.peer, m.Done(message.request))
 
-    def _attach(self, client: Caller, state: LedState, sender: int, role: m.Role) -> None:
+    def _attach(self, client: Caller, state: LedState, sender: int, role: m.Role, peers: int = 1) -> None:
         if sender in client.senders:
             return
         if sender in state.roster.senders:
             raise ProtocolError("Two clients used one sender id.")
-        client.senders[sender] = new = Sender(sender, client.peer, role, state)
+        client.senders[sender] = new = Sender(sender, client.peer, role, state, peers)
         new.pushes, new.samples, new.namesake = self._totals.pop(sender, (0, 0.0, None))
         state.attach(new)
 
@@ -325,7 +325,7 @@ class Leader:
                     f"State {request.name!r} uses auto, fragments or iso, which this worker's release of "
                     "syncline lacks. Upgrade it."
                 )
-            self._attach(client, state, request.sender, request.role)
+            self._attach(client, state, request.sender, request.role, _peers_of(request))
         except Error as error:
             return self._reply(client.peer, m.Done(request.request, type(error).__name__, str(error)))
         record = state.record
@@ -405,6 +405,12 @@ class Leader:
     def _make_exact(self) -> bool:
         whole = [state for state in self.states.values() if not state.record.hollow]
         return all([state.ending.make_exact() for state in whole])
+
+
+def _peers_of(request: m.Open) -> int:
+    """As many as this opening would have a new state wait for."""
+    options = [request.options, *([request.definition.options] if request.definition else [])]
+    return next((each.workers for each in options if isinstance(each.workers, int)), 1)
 
 
 def _stop_reply(stop: m.Stop, absent: list[str]) -> m.Done:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .state import LedState
 
 START_SECONDS = 600.0  # how long workers that have not started are waited for
+RESUME_SECONDS = 30.0  # the same, for the first version of a run that is resumed
 _HEIRS_REVISION = 3
 _ROLLBACKS_REVISION = 4
 
@@ -29,6 +30,7 @@ class Sender:
     peer: Peer
     role: Role
     state: "LedState"
+    peers: int = 1  # how many workers it was started with
     seat: str = ""
     finished: bool = False
     since: float = 0.0
@@ -49,6 +51,14 @@ class Sender:
 class Finishing(NamedTuple):
     request: Finish
     since: float
+
+
+class Gathering(NamedTuple):
+    """The workers of a resumed run, of which the first has come."""
+
+    wanted: int
+    until: float
+    seats: set[str]
 
 
 class Roster:
@@ -83,6 +93,8 @@ class Roster:
         self._changed = changed
         self._record = log.ledger.states[key]
         self._vacant: dict[tuple[str, int], float] = {}  # by run and rank: when it is no longer expected
+        self._gathering = Gathering(0, 0.0, set())
+        self._has_had_a_worker = False  # since this leader began
         # After a restart the old members are waited for, so that the open round has the same deltas.
         self._returns_end = returns_end
         self._absent = dict.fromkeys(self._record.members, returns_end)
@@ -107,6 +119,7 @@ class Roster:
             self.active = sender.since
             if sender.id not in self._record.members:
                 self._join(sender)
+            self._has_had_a_worker = True
         elif sender.role == "publisher" and sender.id not in self._record.receipts:
             self._log.append(Join(self._key, sender.id, None, "", ""))
 
@@ -115,11 +128,16 @@ class Roster:
         if hello.run and hello.run != self._record.run:
             for left_over in list(self._absent):
                 self._leave(left_over)
+        is_new_run = hello.run != self._record.run if hello.run else not self._has_had_a_worker
+        if is_new_run and self._record.version > 0 and not self._record.members:
+            self._gathering = Gathering(sender.peers, self._host.now() + RESUME_SECONDS, set())
         # A restarted worker takes its old seat again; a second worker of one process needs its own.
         seat = f"{hello.run}/{hello.rank}"
         own = (other for other in self.senders.values() if other.peer.hello.pid == hello.pid)
         sender.seat = seat if hello.run and all(other.seat != seat for other in own) else str(sender.id)
         self._vacant.pop((hello.run, hello.rank), None)
+        if self.latecomers():
+            self._gathering.seats.add(sender.seat)
         self._log.append(Join(self._key, sender.id, hello.name, hello.run, sender.seat))
         self._schedule.join(sender.id, hello.name)
         self._changed()
@@ -173,6 +191,11 @@ class Roster:
         """How many workers have yet to start."""
         wanted = max(peers, self._settings.workers if self._record.version < 1 else 0)
         return 0 if self.stopping else max(0, wanted - len(self._record.seats))
+
+    def latecomers(self) -> int:
+        """How many workers of a resumed run are still waited for. It may well have fewer than it says."""
+        wanted, until, seats = self._gathering
+        return 0 if self.stopping or self._host.now() >= until else max(0, wanted - len(seats))
 
     @property
     def expects_a_return(self) -> bool:

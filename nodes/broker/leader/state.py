@@ -442,7 +442,9 @@ class LedState:
         self.refilling.advance(ask=False)
         self.rollbacks.advance()
         self.dealer.advance(now, self._offers)
-        if not (self.roster.shortfall() or self.record.hollow or self.keeper.is_behind):
+        if self.roster.latecomers():
+            self._gated = True
+        elif not (self.roster.shortfall() or self.record.hollow or self.keeper.is_behind):
             if self._gated:
                 self._gated = False
                 self.schedule.restart_grace(now)
@@ -514,6 +516,8 @@ class LedState:
     def blocker(self) -> str | None:
         if shortfall := self.roster.shortfall():
             return f"waiting for {shortfall} more of its first {self.settings.workers} workers to join"
+        if latecomers := self.roster.latecomers():
+            return f"waiting briefly for {latecomers} more of the resumed run's workers to join"
         if absent := self._log.absent_shards():
             return f"waiting for {listed(absent)} to come back"
         if hollow := self.record.hollow:

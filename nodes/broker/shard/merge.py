@@ -325,6 +325,8 @@ class Span:
         if deltas := [source for source in sources if source.piece.form is Form.DELTA]:
             codec, terms = in_one_codec(deltas, self._settings.codec, change)
             add_step(rule, codec, terms, len(commit.deltas), slots, change, file)
+        for source in by_content([source for source in sources if source.piece.form is Form.ROUNDING]):
+            _RAW.add(source.read(), change, source.share)
         # Where workers go on, their deltas hold their own remainders, and the rule picks among those.
         if not commit.deltas and (picked := [source for source in late if not source.share]):
             add_step(rule, _RAW, terms_of(picked), max(round_size, len(picked)), slots, change, file)

@@ -61,6 +61,7 @@ class Staging:
     is_remainder: bool  # its pieces all have that form, or none has
     parts: dict[int, Part] = field(default_factory=dict)
     chunks: set[tuple[int, int]] = field(default_factory=set)
+    roundings: set[tuple[int, int]] = field(default_factory=set)
     refusal: tuple[str, str] | None = None
     peak: float = 0.0  # the largest change of a parameter so far
 
@@ -94,6 +95,8 @@ def check_upload(
         tensor = tensors[piece.tensor]
         if piece.codec and (settings.codec.lossless or CODECS.get(piece.codec, Raw).lossless):
             raise _malformed("a piece names a codec that this state cannot take")
+        if piece.form is Form.ROUNDING and not (settings.codec.lossless and settings.rule.linear):
+            raise _malformed("this state takes no roundings")
         if piece.form is not Form.ROWS:
             _check_chunk(tensor, piece, spans[piece.tensor], staging, codec_of(piece, settings.codec))
         elif (
@@ -158,9 +161,10 @@ def _check_chunk(tensor: Tensor, piece: Piece, span: tuple[int, int], staging: S
         raise _malformed("a piece has the wrong form")
     if piece.size != encoded_size(tensor, piece.form, piece.stop - piece.start, codec):
         raise _malformed("a piece has the wrong size")
-    if (piece.tensor, piece.start) in staging.chunks:
+    seen = staging.roundings if piece.form is Form.ROUNDING else staging.chunks
+    if (piece.tensor, piece.start) in seen:
         raise _malformed("it holds a chunk twice")
-    staging.chunks.add((piece.tensor, piece.start))
+    seen.add((piece.tensor, piece.start))
 
 
 def _forms(tensor: Tensor, staging: Staging) -> tuple[Form, ...]:
@@ -169,7 +173,7 @@ def _forms(tensor: Tensor, staging: Staging) -> tuple[Form, ...]:
     if staging.is_remainder:
         return (Form.REMAINDER,) if tensor.kind is Kind.PARAMETER else ()
     if tensor.kind is Kind.PARAMETER:
-        return (Form.DELTA,)
+        return (Form.DELTA, Form.ROUNDING)
     return (Form.DELTA, Form.VALUE, Form.UNCHANGED) if tensor.kind is Kind.EXACT else (Form.DELTA, Form.VALUE)
 
 

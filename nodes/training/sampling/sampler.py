@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Self
 
@@ -93,7 +93,8 @@ class _Loop:
 class Feed:
     """Owns a run's hand, and knows which loop draws from it. It does nothing until there is a sampler."""
 
-    def __init__(self, adapter: Adapter, is_alone: bool) -> None:
+    def __init__(self, adapter: Adapter, is_alone: bool, before_batch: Callable[[], None]) -> None:
+        self._before_batch = before_batch
         self._adapter = adapter
         self._is_alone = is_alone
         self._began_unshaped = not adapter.has_weights()
@@ -166,6 +167,7 @@ class Feed:
                 return None
         if self._supply:
             self._supply.top_up(loop.batch_size, loop.stop)
+        self._before_batch()
         return batch
 
     def _begin(self, loop: _Loop) -> None:

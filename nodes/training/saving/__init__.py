@@ -1,0 +1,1 @@
+"""What a worker keeps of its own on its disk: optimizers, `keep=` and random generators."""
