@@ -21,6 +21,7 @@ class Tally:
         self.steps = 0
         self.samples = 0.0
         self.progress = ProgressEstimate()
+        self.drops = 0
         self._earlier_steps = 0
         self._unsent: dict[int, float] = {}  # by tensor: earlier samples that left with other fragments only
         self._losses: deque[Any] = deque(maxlen=_LOSSES_KEPT)
@@ -74,6 +75,7 @@ class Tally:
 
     def drop(self) -> None:
         """A rollback, or the guard's refusal, has overwritten these steps."""
+        self.drops += 1
         self._losses.clear()
         self.clear()
 

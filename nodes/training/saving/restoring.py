@@ -43,7 +43,7 @@ def find_saved(
         saved = _read(path, device)
         if saved and was_rolled_back(saved.version):
             log.warning(
-                "This worker's saved state is of version %d, which was rolled back. So %s afresh.",
+                "This worker's saved state is of version %d, from before a rollback. So %s afresh.",
                 saved.version,
                 _subject(objects, "start"),
             )

@@ -55,6 +55,7 @@ class Saver:
         self._process = os.getpid()
         self._writer: threading.Thread | None = None
         self._complaint = ""
+        self._drops = 0  # the tally's, at the last save
         self._generators: dict[str, Any] | None = None  # as restored, until the first batch
         self.is_on = False  # from `restore`, if there is something to save and a place, until the last save
         self.phase = 0  # of the interval, if a lone worker goes on from just where it was saved
@@ -83,7 +84,7 @@ class Saver:
         self._budget = SavingBudget(state.layout.nbytes, time.monotonic())
         new = [kept for kept in objects if not kept.note_joining()]
         if new and state.base.weight:
-            self._restore(new, state.base.weight, lambda version: False)
+            self._restore(new, state.base.weight, state.inflight.is_undone)
         if not is_lone:
             self.phase = 0
             self._generators = None
@@ -124,8 +125,11 @@ class Saver:
     # Saving
 
     def after_sync(self) -> None:
-        is_writing = self._writer and self._writer.is_alive()
-        if self.is_on and not is_writing and self._budget.allows(time.monotonic()):
+        if not self.is_on or (self._writer and self._writer.is_alive()):
+            return
+        # After a drop, the file may hold the moments of the gradients that exploded.
+        if self._tally.drops != self._drops or self._budget.allows(time.monotonic()):
+            self._drops = self._tally.drops
             self._save(steps_follow=True)
 
     def begin_last(self) -> None:

@@ -20,6 +20,7 @@ from torch.optim import lr_scheduler as rates
 import syncline
 from syncline.nodes import copies
 from syncline.nodes.training.saving import file
+from syncline.nodes.worker.client import roll_back
 
 STEPS = 14
 SCHEDULERS = {
@@ -336,6 +337,16 @@ def test_an_object_that_is_new_or_refuses_its_state_spoils_no_other(hub, caplog)
         assert job.steps_taken() == 4
     refused, new = said(caplog)
     assert "keep['head'] cannot be loaded" in refused and "keep['scheduler'] is missing" in new
+
+
+def test_a_state_from_before_a_rollback_is_not_restored_but_a_later_one_is(tmp_path, caplog):
+    with serving(tmp_path / "state", keep=10, keep_every=1) as hub:
+        Job().train(hub, 10)
+        hub.ask(lambda client: roll_back(client, "model", 1))
+        (job := Job()).train(hub, 8)
+        assert job.steps_taken() == 3 and "from before a rollback" in caplog.text
+        with (job := Job()).join(hub):
+            assert job.steps_taken() == 3
 
 
 def test_a_state_that_holds_nan_is_not_restored(hub, caplog):
