@@ -1,7 +1,7 @@
 """Every later syncline must open each fixtures/format-N, find the same bits in it, and continue it.
 
 Never write those directories again. This file wrote them, and can write a later format's:
-PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced]
+PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced | rolled-back]
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import sys
 import tempfile
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -22,8 +23,10 @@ from simulation.world import Place, Worker, World
 from support import ROOT
 
 import syncline
-from syncline.nodes.broker.archive import read_states, reshard
+from syncline.nodes.broker.archive import read_history, read_states, reshard
+from syncline.nodes.broker.stopped_versions import read_kept
 from syncline.nodes.broker.uplink import Heir
+from syncline.nodes.worker.client import roll_back
 from syncline.nodes.worker.core import Model
 from syncline.protocol.frames import decode
 from syncline.protocol.layout import Layout, TensorSpec
@@ -147,15 +150,67 @@ def wide_model(phase):
     return {"w": wave((2200, 4), phase), "bias": wave(30, phase)}  # each of two shards has a part
 
 
-async def continued_by_heirs(directory):
-    leader, shard = stores = [directory / "leader", directory / "shard"]
+def two_stores(directory):
+    return [directory / "leader", directory / "shard"]
+
+
+@asynccontextmanager
+async def serving_two(directory, **keeping):
+    leader, shard = two_stores(directory)
     async with (
-        syncline.Broker(leader, shards=2, liveness=1) as broker,
+        syncline.Broker(leader, shards=2, liveness=1, **keeping) as broker,
         syncline.Broker(shard, leader=broker.address),
         syncline.connect(broker.address) as client,
     ):
+        yield client
+
+
+async def continued_by_heirs(directory):
+    async with serving_two(directory) as client:
         await (await client.open("model", wide_model(0))).push(wide_model(9))
-    return described(read_states(stores))
+    return described(read_states(two_stores(directory)))
+
+
+async def train_on_the_sampler(client, steps, **how):
+    """Each step depends on its batch, so the bits show the sampler's position too."""
+
+    def train(address):
+        arrays = wide_model(0)
+        with syncline.join(arrays, broker=address, every=2, **how) as run:
+            for batch in islice(run.sampler(100, 4), steps):
+                for name, values in wide_model(batch[0]).items():
+                    arrays[name] += values / 50
+                run.log(first=batch[0])
+                run.step(len(batch), loss=batch[1])
+
+    await asyncio.to_thread(train, await address_of(client))
+
+
+def with_its_past(directory):
+    stores = two_stores(directory)
+    return {
+        "newest": described(read_states(stores)),
+        "kept": described({str(version): read_kept(stores, "model", version) for version in (2, 4, 6)}),
+        "history": [
+            [row.version, row.samples, row.loss, row.event, *row.values.values()]
+            for row in read_history(stores[0], "model").rows
+        ],
+    }
+
+
+async def continued_before_and_after_a_rollback(directory):
+    async with serving_two(directory) as client:
+        await train_on_the_sampler(client, 2)
+        before = described(await client.newer({}))
+        await roll_back(client, "model", 4)
+        await train_on_the_sampler(client, 2)
+        return [before, described(await client.newer({}))]
+
+
+async def test_format_5_is_read_and_continued_with_its_kept_versions_history_and_sampler(tmp_path):
+    directory = copy_of(5, tmp_path)
+    assert with_its_past(directory) == recorded(5, "opened")
+    assert await continued_before_and_after_a_rollback(directory) == recorded(5, "continued")
 
 
 async def test_format_4_is_read_and_continued_with_both_of_its_stores_replaced(tmp_path):
@@ -259,7 +314,27 @@ def write_replaced(target, scratch):
     target.with_suffix(".json").write_text(text + "\n")
 
 
+async def write_rolled_back(target, scratch):
+    """One rollback is in the checkpoints. A new codec and another rollback are in the journals."""
+    live = scratch / "live"
+    async with serving_two(live, keep=8, keep_every=2) as client:
+        await train_on_the_sampler(client, 8, rule="iso", codec="q4")
+        await roll_back(client, "model", 2)
+    async with serving_two(live) as client:
+        await train_on_the_sampler(client, 4, codec="q8")
+        await roll_back(client, "model", 6)
+        await train_on_the_sampler(client, 2)
+        await asyncio.sleep(1)  # for the last kept version
+        as_after_a_kill(live, target)
+    later = await continued_before_and_after_a_rollback(as_after_a_kill(target, scratch / "again"))
+    text = json.dumps({"opened": with_its_past(live), "continued": later}, indent=2)
+    target.with_suffix(".json").write_text(text + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="example"):
         places = Path(sys.argv[1]), Path(scratch)
-        write_replaced(*places) if sys.argv[2:] else asyncio.run(write(*places))
+        if sys.argv[2:] == ["replaced"]:
+            write_replaced(*places)
+        else:
+            asyncio.run((write_rolled_back if sys.argv[2:] else write)(*places))
