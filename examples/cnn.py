@@ -72,10 +72,10 @@ def main(argv=None):
     optimizer = torch.optim.Adam(model.parameters())
 
     given = {key: value for key in ("every", "rule", "codec", "overlap") if (value := getattr(args, key))}
+    torch.manual_seed(hash((args.seed, syncline.rank())))
     with syncline.join(model, optimizer, auto=args.auto, name=args.name, **given) as run:
-        torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
-        while run.samples < args.samples:
-            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - run.samples / args.samples)
+        while run.progress < args.samples:
+            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - run.progress / args.samples)
             batch = torch.randint(len(images), (BATCH,), device=device)
             loss = nn.functional.cross_entropy(model(images[batch] / 255), labels[batch])
             optimizer.zero_grad()

@@ -93,11 +93,11 @@ def main(argv=None):
     model = build_model(args.seed).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0)
 
+    torch.manual_seed(hash((args.seed, syncline.rank())))
     with syncline.join(model, optimizer, **join_options(args)) as run:
         print(f"starting at version {run.version}, {run.samples} tokens", flush=True)
-        torch.manual_seed(hash((args.seed, syncline.rank(), run.version)))  # new batches after a restart
-        while run.samples < args.tokens:
-            rate = optimizer.param_groups[0]["lr"] = PEAK_RATE * cosine(run.samples / args.tokens)
+        while run.progress < args.tokens:
+            rate = optimizer.param_groups[0]["lr"] = PEAK_RATE * cosine(run.progress / args.tokens)
             batch = sequences[torch.randint(len(sequences), (args.batch,))].to(model.device)
             loss = model(batch, labels=batch).loss
             optimizer.zero_grad()

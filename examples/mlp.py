@@ -8,18 +8,17 @@ import numpy as np
 import syncline
 from syncline.learners import MLP, Dataset
 
-SAMPLES, BATCH = 200_000, 256
+EPOCHS, BATCH = 7, 256
 
 data = Dataset.generate()
 model = MLP([784, 128, 10])
-random = np.random.default_rng(syncline.rank())
+images = len(data.train_labels)
 
 with syncline.join(model.parameters, auto=True) as run:
-    while run.samples < SAMPLES:
-        batch = random.integers(len(data.train_labels), size=BATCH)
-        rate = 4e-3 * (1 - run.samples / SAMPLES)
+    for batch in run.sampler(images, BATCH, epochs=EPOCHS):
+        rate = 4e-3 * max(0, 1 - run.progress / (EPOCHS * images))
         loss = model.step(data.train_images[batch] / np.float32(128) - 1, data.train_labels[batch], rate)
-        run.step(samples=BATCH, loss=loss)
+        run.step(samples=len(batch), loss=loss)
 
 right = model.predict(data.test_images / np.float32(128) - 1) == data.test_labels
 print(f"test accuracy {right.mean():.4f}")
