@@ -58,7 +58,7 @@ ROWS = {
         side_by_side=True,
     ),
     "auto": Row("**syncline, `auto=True`**", "syncline", 4, AUTO, expected_steps=500),
-    "auto-8": Row("`auto=True`, 8 workers", "syncline", 8, AUTO, expected_steps=350, slowed=2),
+    "auto-8": Row("`auto=True`, 8 workers", "syncline", 8, AUTO, expected_steps=560, slowed=2),
     "slow-worker": Row(
         "`auto=True`, a fifth 5 times slower", "syncline", 5, AUTO, expected_steps=500, last_step_factor=5
     ),
