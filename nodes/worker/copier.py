@@ -119,7 +119,8 @@ class Copier:
         if replica and replica.whole_version > kept.version:
             script = os.fsencode(" ".join(sys.argv[:1])).decode(errors="replace")
             version = replica.whole_version
-            position = state.inflight.hand.position_at(version) if state.inflight.hand else None
+            hand = state.inflight.hand
+            position = hand.position_at(version, replica.rollback) if hand else None
             label = CopyLabel(
                 state.name, state.inflight.state, version, replica.weight, time.time(), script, position
             )

@@ -3,7 +3,7 @@
 import threading
 
 from ....protocol.batches import Batches, Shuffle, Stretch, Stretches, common, samples_in, union
-from ....protocol.messages import NO_VERSION
+from ....protocol.messages import NO_VERSION, Rollback
 from .lookahead import Lookahead
 
 _FEWEST_BATCHES = 2  # so that one is left to train while the next are asked for
@@ -109,7 +109,6 @@ class Hand:
         """The model was overwritten. What is fetched ahead cannot be called back, and is still trained."""
         with self._lock:
             self._stock = self._trained = ()
-            self._positions = {}  # a rollback may have undone them
 
     # For the worker's copy of the state
 
@@ -119,10 +118,11 @@ class Hand:
             oldest = self._newest_told(base)
             self._positions = {told: each for told, each in self._positions.items() if told >= oldest}
 
-    def position_at(self, version: int) -> Batches | None:
+    def position_at(self, version: int, rollback: Rollback | None) -> Batches | None:
         """It may lack the last round's batches, but has none that this version lacks."""
         with self._lock:
-            counted = self._positions.get(self._newest_told(version))
+            told = self._newest_told(version)
+            counted = None if rollback and told < rollback.version else self._positions.get(told)
             return Batches(self.shuffle, counted) if counted else None
 
     def _newest_told(self, version: int) -> int:

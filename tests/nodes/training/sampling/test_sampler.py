@@ -14,6 +14,9 @@ from support.loaders import prefetched, steps_of
 import syncline
 from syncline.nodes.broker.archive import Survivors
 from syncline.nodes.copies import copies_in, parse_copy
+from syncline.nodes.training.sampling.hand import Hand
+from syncline.protocol.batches import Shuffle
+from syncline.protocol.messages import Rollback
 
 SIZE = 103
 COUNTING = {"rule": "sum", "codec": "raw", "grace": 10_000}  # so that a wait for the grace is a failure
@@ -189,6 +192,13 @@ def test_a_state_that_is_rebuilt_from_a_workers_copy_skips_nothing_and_repeats_l
     with serving(tmp_path / "rebuilt") as heir, heir.join(counter()) as run:
         first = next(iter(run.sampler(SIZE, 4, epochs=9)))
     assert 24 <= undisturbed(epochs=9).index(first) <= 30
+
+
+def test_a_copy_gets_no_position_that_a_rollback_has_undone():
+    hand = Hand(Shuffle(SIZE, 0))
+    hand.note_position(5, ((0, 40),), base=5)
+    assert hand.position_at(6, Rollback(1, version=4, to=2, weight=8, id=1)).stretches == ((0, 40),)
+    assert hand.position_at(6, Rollback(1, version=6, to=2, weight=8, id=1)) is None
 
 
 def test_a_loader_that_draws_on_a_thread_of_its_own_is_counted_by_its_samples(hub):
