@@ -119,7 +119,7 @@ def die(failure):
 
 async def work(client, mode, first, step, pushes, ending):
     state = await client.open(mode)
-    arrays = {name: array.copy() for name, array in (await state.pull()).items()}
+    await state.load_base(arrays := {name: np.zeros(ELEMENTS, np.float32) for name in TENSORS})
     for number in count(first, step):
         if ending.is_set():
             return await state.close()
