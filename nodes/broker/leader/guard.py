@@ -58,14 +58,14 @@ class Stride(NamedTuple):
         return max([1.0, *(own / theirs for own, theirs in pairs if theirs)])
 
 
-class Remedy(Enum):
+class Sanction(Enum):
     NAME = auto()  # it counts all the same
     RELOAD = auto()
     FAIL = auto()
 
 
 class Verdict(NamedTuple):
-    remedy: Remedy
+    sanction: Sanction
     text: str  # for the worker; empty if it has been told often enough
 
 
@@ -146,9 +146,9 @@ class Guard:
             else "It counts; auto=True would refuse it"
         )
         if push.pace is None and streak.count.bit_count() > 1:
-            return Verdict(Remedy.NAME, "")
+            return Verdict(Sanction.NAME, "")
         logger.warning("A delta of %r for state %r is %s. %s.", name, self._record.name, size, why)
-        return Verdict(Remedy.NAME, f"This worker's delta is {size}. {why}. {_REMEDY}")
+        return Verdict(Sanction.NAME, f"This worker's delta is {size}. {why}. {_REMEDY}")
 
     def _refusal(self, name: str, size: str, streak: _Streak, now: float) -> Verdict:
         state = self._record.name
@@ -157,13 +157,13 @@ class Guard:
             logger.warning("Refused a delta of %r for state %r%s: it is %s.", name, state, in_a_row, size)
         self._stuck_since = min(self._stuck_since, now)
         if now - self._stuck_since < _STUCK_SECONDS or streak.count < _STUCK_REFUSALS:
-            return Verdict(Remedy.RELOAD, size)
+            return Verdict(Sanction.RELOAD, size)
         text = (
             f"For {_STUCK_SECONDS / 60:.0f} minutes every delta for state {state!r} has been refused, and "
             f"this one is {size}. Version {self._record.version} is unharmed. Lower the learning rate, or if "
             "such steps are meant, leave out auto=True."
         )
-        return Verdict(Remedy.FAIL, text)
+        return Verdict(Sanction.FAIL, text)
 
     def _times_peers(self, sender: int, stride: Stride, cycle: int, streak: _Streak) -> float:
         """0 if it is in line. A worker that is out of line stays so until it is like the others again."""

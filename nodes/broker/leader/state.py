@@ -39,7 +39,7 @@ from ....runtime.options import resolve
 from ..footprint import kept_bytes
 from .dealer import BatchDealer
 from .ending import ExactEnding
-from .guard import Guard, Remedy, Stride
+from .guard import Guard, Sanction, Stride
 from .keeping import Keeper, KeepFlags
 from .log import Log
 from .planner import Planner
@@ -342,9 +342,9 @@ class LedState:
                 verdict := self.guard.judge(offer.push, offer.stride, name, self.schedule.cycle, now)
             ) is None:
                 continue
-            if verdict.remedy is not Remedy.NAME:
+            if verdict.sanction is not Sanction.NAME:
                 self.schedule.discard(sender, now)
-                error = STALE if verdict.remedy is Remedy.RELOAD else RefusedError.__name__
+                error = STALE if verdict.sanction is Sanction.RELOAD else RefusedError.__name__
                 self._drop(sender, NO_VERSION, error, verdict.text, outsized=True)
             elif verdict.text:
                 self.roster.tell(sender, Notice(verdict.text))
