@@ -60,9 +60,8 @@ def drift(rates, iterations):
     def distance(taken, rate):
         rising = rate / PEAK * warm_up - 1
         cosine = (rate / PEAK - 0.55) / 0.45
-        falling = (
-            warm_up + (iterations - warm_up) * math.acos(min(1, cosine)) / math.pi if cosine >= -1 else 0
-        )
+        angle = math.acos(min(1, max(-1, cosine)))
+        falling = warm_up + (iterations - warm_up) * angle / math.pi if cosine > -1.001 else 0  # as printed
         return min(abs(rising - taken), abs(falling - taken))
 
     return max(distance(taken, rate) for taken, rate in enumerate(rates))

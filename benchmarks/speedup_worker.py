@@ -1,5 +1,6 @@
 """One worker of speedup.py. Its argument is a trial's directory, which every host sees."""
 
+import os
 import sys
 import time
 from itertools import count
@@ -70,6 +71,7 @@ def main(mailbox):
     ended = time.monotonic()
     checksum = flatten(method.merged()).double().sum().item()
     mailbox.write(f"report-{rank}", WorkerReport(pace.began, pace.trained, ended, checksum))
+    os._exit(0)  # freeing a DDP wrapper can hang
 
 
 def flatten(tensors):

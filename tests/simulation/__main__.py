@@ -1,4 +1,4 @@
-"""python -m tests.simulation [--seeds 10000] [--first 0] [--lost-disks | --rollbacks] [--trace]"""
+"""PYTHONPATH=tests python -m simulation [--seeds 10000] [--first 0] [--lost-disks | --rollbacks] [--trace]"""
 
 import argparse
 import logging

@@ -46,9 +46,8 @@ def simulate(seed, trace=lambda clock, pipe, event: None):
         try:
             GoingBack(world, seed, trace).play()
         except Exception as error:
-            error.add_note(
-                f"Replay it: python -m tests.simulation --rollbacks --first {seed} --seeds 1 --trace"
-            )
+            flags = f"--rollbacks --first {seed} --seeds 1 --trace"
+            error.add_note(f"Replay it with: PYTHONPATH=tests python -m simulation {flags}")
             raise
         return +world.clock.fired, world.clock.now
 
@@ -185,10 +184,11 @@ class GoingBack:
             yield pause
             with suppress(Cancelled):
                 yield state.sync(arrays, overlap=overlap)
-            if self._random.random() < 0.2:  # it leaves a remainder in the log
+            if self._random.random() < 0.4:  # it leaves a remainder in the log
                 with suppress(Cancelled):
                     yield state.sync(arrays)
                     yield state.hand_over(arrays)
+                yield 0.5
         yield from self._leave(worker)
 
     def _trainer(self, worker):

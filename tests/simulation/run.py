@@ -78,7 +78,9 @@ def simulate(seed, trace=lambda clock, pipe, event: None, focus=None):
                 run.play()
                 return run.outcome()
     except Exception as error:
-        error.add_note(f"Replay it with: python -m tests.simulation --first {seed} --seeds 1 --trace")
+        error.add_note(
+            f"Replay it with: PYTHONPATH=tests python -m simulation --first {seed} --seeds 1 --trace"
+        )
         raise
     finally:
         world = run = None

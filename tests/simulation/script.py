@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 from syncline.nodes.training import run, syncer
+from syncline.nodes.training.checks import others
 from syncline.nodes.worker.calls import Cancelled
 
 _current = threading.local()
@@ -23,6 +24,7 @@ class _WorldEnded(BaseException):
 def host_scripts(world):
     """Make `join` use the simulated clock, and its script's worker."""
     world.set(run, "ClientThread", lambda *_: _current.script)
+    world.set(others, "subclasses", lambda _: [])  # the search for optimizers takes longer than a seed
     for module in (run, syncer):
         world.set(module, "monotonic", lambda: world.clock.now)
 

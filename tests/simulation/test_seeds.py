@@ -51,7 +51,7 @@ def test_the_promises_hold_and_the_healed_cluster_goes_on_and_every_fault_fires(
 
 
 def test_nothing_leaks_through_a_rollback_and_each_replays_to_the_same_bits():
-    fired = sum((rollbacks.simulate(seed)[0] for seed in range(40)), Counter())
+    fired = sum((rollbacks.simulate(seed)[0] for seed in range(80)), Counter())
     assert [kind for kind in rollbacks.EXPECTED if not fired[kind]] == []
 
 
@@ -127,7 +127,7 @@ def a_download_ends_with_its_first_shard(plant):
 
 
 def push_forgets_its_remainder(plant):
-    plant(Pushed, "commit", lambda pushed, lane, influence: None)
+    plant(Pushed, "commit", lambda *_: None)
 
 
 def sync_keeps_what_it_sent(plant):

@@ -124,7 +124,7 @@ def test_a_host_that_returns_without_a_way_to_the_broker_is_named_and_starts_not
 
 def test_status_names_a_daemons_shard_that_workers_cannot_reach_and_the_shard_may_move(hosts):
     desk, one, two = hosts
-    daemon = ["syncline", "broker", "--bind", "tcp://*:7700", "--insecure", "--liveness", 3]
+    daemon = ["syncline", "broker", "--bind", "tcp://*:7700", "--insecure", "--liveness", 3, "--dir", "store"]
     worker = ["env", "SYNCLINE_BROKER=desk:7700", sys.executable, "-u", "count.py", "inf", SHARDED]
     (two.home.parent / "etc/hosts").write_text(f"{desk.address} desk\n")
     succeeded(on(two, "ip", "route", "add", "prohibit", one.address))

@@ -76,18 +76,21 @@ def test_the_leaders_host_is_lost_and_returns_blank_and_another_is_lost_for_good
         for rank in range(3):
             run.expect_progress(rank)
         lose(hosts, "one", silently=False)
-        run.expect("Replacing broker on one with one on desk")
+        (heir,) = run.expect("Replacing broker on one with one on (desk|two)")  # whichever measured faster
         run.expect("has shard 0's part from a worker's copy")
         run.expect_progress(1)
-        assert recorded(hosts) == (["desk", "desk", "two"], 1)
+        holders = [heir, "desk", "two"]
+        assert recorded(hosts) == (holders, 1)
 
         one.start_sshd()
-        run.expect("Moving shard 1 on desk to one")
-        eventually(lambda: recorded(hosts) == (["desk", "one", "two"], 1))
+        moved = holders.index(heir, 1)
+        run.expect(f"Moving shard {moved} on {heir} to one")
+        holders[moved] = "one"
+        eventually(lambda: recorded(hosts) == (holders, 1))
         run.expect_progress(0)
 
         lose(hosts, "two", silently=False)
-        run.expect("Replacing shard 2 on two")
+        run.expect("Replacing (shard 2|broker) on two")
         run.expect("from a worker's copy", 2)
         run.expect_progress(0)
         run.expect_progress(1)

@@ -305,7 +305,7 @@ async def test_a_full_disk_stops_the_broker_and_the_worker_rides_it_out(daemon, 
 
             pushing = asyncio.create_task(push_all())
             assert await broker.ended() == 1
-            (line,) = broker.log.splitlines()
+            (line,) = (line for line in broker.log.splitlines() if "is not kept" not in line)
             assert "the disk is full. Free some space" in line
             subprocess.run(["mount", "-o", "remount,size=2m", tmp_path], check=True)
             assert state.version <= version_in(tmp_path) <= state.version + 1 < 100

@@ -132,7 +132,7 @@ def test_only_a_fragments_own_tensors_are_copied_to_and_from_the_device(hub, mon
 def test_training_goes_on_while_the_round_waits_for_another_worker(hub):
     ours, theirs = zeros(), zeros()
     with hub.join(ours, every="1h", fragments=3, workers=2, codec="raw") as run:
-        run._pacer._cadence._deadline = 0  # as when the first third of the hour has passed
+        run._pacer.cadence._deadline = 0  # as when the first third of the hour has passed
         assert add_steps(ours, run, 50) == [True] + [False] * 49
         assert run.version == 0
 
