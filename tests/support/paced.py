@@ -22,6 +22,7 @@ class Loop(Worker):
         self.step_seconds = step_seconds
         self.steps_left = math.inf
         self.pause = 0.0  # once, before the next step
+        self.sync_work = 0.0  # the seconds that it reports for each sync
         self.steps = 0
         self.syncs = 0
         self.arrays = {f"w{index:02}": np.zeros(SHAPE, np.float32) for index in range(TENSORS)}
@@ -65,6 +66,7 @@ class Loop(Worker):
         how = {"fragment": turn.fragment, "codec": turn.codec, "pace": pace}
         yield state.sync(self.arrays, samples, overlap=True, drop_if_stale=True, **how)
         self.syncs += 1
+        self.pacer.spent(self.sync_work, 0.0)
         if not turn.overlap:
             yield from self._land()
         self.pacer.left(self.now())

@@ -11,7 +11,7 @@ from msgspec import structs
 from ....protocol.fragments import Fragments
 from ....protocol.messages import Given, Occasion, Pace, Push, SyncPlan
 from ....runtime.options import Settings
-from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Speeds, Team, Way
+from .forecast import CODEC_DOUBLINGS, Forecast, Forecaster, Limit, Speeds, Team, Way
 
 _RECENT = 7  # rounds, whose median is believed
 _ROUNDS_TO_JUDGE = 3
@@ -201,7 +201,9 @@ class Planner:
 
         best, senders = min(options, key=cost)
         self._adopt(best, speeds.keys() - senders)
-        self._rounds_left = max(_ROUNDS_TO_JUDGE, best.way.fragments)
+        # The least work counts, so one round can show that this limit has passed.
+        is_by_work = best.limit is Limit.SYNC_WORK
+        self._rounds_left = 1 if is_by_work else max(_ROUNDS_TO_JUDGE, best.way.fragments)
 
     def _adopt(self, best: Forecast, behind: set[int]) -> None:
         old = self.forecast

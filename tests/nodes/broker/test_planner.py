@@ -85,6 +85,22 @@ def test_the_plan_follows_a_link_that_slows_down_and_recovers(world):
     assert status(world).auto.interval == pytest.approx(before.auto.interval, rel=0.25)
 
 
+@pytest.mark.parametrize("syncs", [4, 5, 6])
+def test_a_plan_that_the_first_syncs_work_has_stretched_lasts_only_until_that_is_over(world, syncs):
+    loops = [Loop(world, name, workers=3) for name in "abc"]
+    set_rate(world, loops, FAST)
+    for loop in loops:
+        loop.sync_work = 0.5  # as while the kernels load
+    until(world, lambda: loops[0].syncs >= syncs)
+    assert status(world).auto.limit == "the work of a sync on the workers"
+    for loop in loops:
+        loop.sync_work = 0.0
+    stretched = status(world).version
+    while status(world).auto.limit != "the workers' own steps" and status(world).version < stretched + 9:
+        world.clock.run(STEP)
+    assert status(world).version <= stretched + 2
+
+
 @pytest.mark.parametrize("slowness", ["steps", "link"])
 def test_a_much_slower_worker_is_named_and_costs_the_others_nothing(world, slowness, caplog):
     loops = team(world, SLOW, "abcd")
