@@ -74,12 +74,12 @@ def _train(directory: Path) -> None:
 
     with join(model.parameters, auto=True, rule=RULE, codec=plan.codec) as run:
         bytes_to_join = _bytes_moved(run)
-        while run.samples < plan.samples:
+        while run.progress < plan.samples:
             batch = next(batches)
             inputs = plan.standardise(images[batch])
             inputs *= random.integers(256, size=inputs.shape, dtype=np.uint8) >= int(256 * PIXEL_DROPOUT)
             inputs *= 1 / (1 - PIXEL_DROPOUT)
-            loss = model.step(inputs, labels[batch], RATE * (1 - run.samples / plan.samples))
+            loss = model.step(inputs, labels[batch], RATE * (1 - run.progress / plan.samples))
             if run.step(samples=len(batch), loss=loss) and rank() == 0:
                 tell_launcher(DemoProgress(run.samples / plan.samples, loss))
         run.sync()  # so that no sync is under way while the bytes are counted
