@@ -21,6 +21,7 @@ QUEUE_MS = 100
 # For a link of a few Mbit/s. The bucket lets only one full packet through at once.
 PACKET_BURST_BYTES = 2000
 PACKET_QUEUE_BYTES = 256 * 1514
+PACKET_QUEUE_SECONDS = 4  # behind a queue of 18 s, the launcher's ssh gives up
 # TCP payload in an Ethernet frame, which is what the bucket counts.
 PAYLOAD_SHARE = 1448 / 1514
 MAX_HOSTS = 250
@@ -133,9 +134,8 @@ class Network:
 
     def shape_by_packet(self, host, bits_per_second):
         """Sets a host's link to a rate so low that batches of segments would hide it from small messages."""
-        bucket = (
-            f"root tbf rate {bits_per_second:.0f}bit burst {PACKET_BURST_BYTES} limit {PACKET_QUEUE_BYTES}"
-        )
+        queue = min(PACKET_QUEUE_BYTES, PACKET_QUEUE_SECONDS * bits_per_second / 8)
+        bucket = f"root tbf rate {bits_per_second:.0f}bit burst {PACKET_BURST_BYTES} limit {queue:.0f}"
         for namespace, device in [(self._switch, f"port{host}"), (self._hosts[host], "eth0")]:
             namespace.run(["ip", "-batch", "-"], [f"link set {device} gso_max_segs 1"])
             namespace.run(["tc", "-batch", "-"], [f"qdisc replace dev {device} {bucket}"])

@@ -46,8 +46,7 @@ class Bench:
         job = replace(ROWS["ddp"], slowed=1).job(self._results, 0, self._parameters)
         entry = self._run_alone(structs.replace(job, steps=DDP_TIMED_ROUNDS * job.options["every"]))
         print("ddp on the link:", summary.describe_pace(entry), flush=True)
-        check_pace(entry)
-        self._results.save("link", "ddp", entry)
+        self._results.save("link", "ddp", entry)  # no pace is checked: DDP also talks inside `forward`
 
     def run(self, rows, seeds):
         """A trial's ending waits on its links, so the next trial starts meanwhile."""

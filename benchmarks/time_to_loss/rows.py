@@ -57,10 +57,16 @@ ROWS = {
         slowed=0,
         side_by_side=True,
     ),
-    "auto": Row("**syncline, `auto=True`**", "syncline", 4, AUTO, expected_steps=500),
-    "auto-8": Row("`auto=True`, 8 workers", "syncline", 8, AUTO, expected_steps=560, slowed=2),
+    "auto": Row("**syncline, `auto=True`**", "syncline", 4, AUTO, expected_steps=500, slowed=2),
+    "auto-8": Row("`auto=True`, 8 workers", "syncline", 8, AUTO, expected_steps=540, slowed=3),
     "slow-worker": Row(
-        "`auto=True`, a fifth 5 times slower", "syncline", 5, AUTO, expected_steps=500, last_step_factor=5
+        "`auto=True`, a fifth 5 times slower",
+        "syncline",
+        5,
+        AUTO,
+        expected_steps=500,
+        slowed=2,
+        last_step_factor=5,
     ),
     "slow-link": Row(
         "`auto=True`, a fifth on a tenth of the link",
@@ -68,6 +74,7 @@ ROWS = {
         5,
         AUTO,
         expected_steps=500,
+        slowed=2,
         last_link_factor=0.1,
     ),
     "defaults": Row("syncline's defaults", "syncline", expected_steps=1200),
