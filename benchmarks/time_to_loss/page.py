@@ -77,6 +77,7 @@ def plot(results, path):
     figure = Figure(figsize=(9, 4.8), layout="constrained")
     axes = figure.subplots()
     goal = mean(summary.goal(results, seed) for seed in results["one"])
+    longest = max(entry["seconds"][-1] for name in ("one", "post-local") for entry in results[name].values())
     for name, colour in COLOURS.items():
         runs = [
             (summary.seconds_of(results, name, entry), entry["losses"]) for entry in results[name].values()
@@ -86,13 +87,11 @@ def plot(results, path):
         times = runs[0][0]
         times = times[(times >= max(t[0] for t, _ in runs)) & (times <= min(t[-1] for t, _ in runs))]
         losses = np.mean([np.interp(times, *run) for run in runs], axis=0)
-        label = re.sub(r"[*`]", "", ROWS[name].label)
+        is_above = losses[times <= longest].min(initial=np.inf) > goal + PLOTTED_LOSS_RANGE
+        label = re.sub(r"[*`]", "", ROWS[name].label) + " (above the plot)" * bool(is_above)
         axes.plot(times, losses, color=colour, label=label, linewidth=2.6 if name == "auto" else 1.5)
     axes.axhline(goal, color="black", linestyle=":", linewidth=1)
-    axes.annotate(
-        f"one worker after {curves.GOAL_STEPS:,} steps", (1, goal), (0, -12), textcoords="offset points"
-    )
-    longest = max(entry["seconds"][-1] for name in ("one", "post-local") for entry in results[name].values())
+    axes.text(longest, goal + 0.008, f"one worker after {curves.GOAL_STEPS:,} steps", ha="right")
     axes.set(xlabel="seconds of training", ylabel="held-out loss, nats a character")
     axes.set(xlim=(0, longest), ylim=(goal - 0.08, goal + PLOTTED_LOSS_RANGE))
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
