@@ -60,7 +60,8 @@ async def prepare_stores(
         new_store(record, remote, f"shard-{index}-{generation}") for index, remote in enumerate(remotes)
     ]
     if record.shards:
-        transcript.say(f"Moving the states from {len(record.shards)} to {len(remotes)} shards.")
+        if not are_in_place:
+            transcript.say(f"Moving the states from {len(record.shards)} to {len(remotes)} shards.")
         over_ssh = [remote for remote in everyone if remote.over_ssh]
         async with Visits(record.ssh_config, over_ssh) as visits:
             move = _StoreMove(run, record, visits, partial(transcript.say, always=True))
@@ -113,9 +114,7 @@ class _StoreMove:
         needless = [] if ids else record.shards
         if ids:
             aside = shlex.quote(str(run.set_aside(record).path))
-            self._say(
-                f"The old stores are kept. If all come back, `syncline export` reads them from --dir {aside}"
-            )
+            self._say(f"No old store is deleted. If all come back, `syncline export` reads --dir {aside}")
         record.shards = stores
         record.rebuilt |= ids
         run.write(record)

@@ -66,7 +66,8 @@ class BatchDealer:
         return (
             f"State {self._record.name!r} {whose} with a sampler of size {self._shuffle.size} and seed "
             f"{self._shuffle.seed}, but this one has size {shuffle.size} and seed {shuffle.seed}. Give every "
-            "worker the whole data and the same seed, also after a restart. Other data needs another state."
+            "worker the whole data and the same seed, also after a restart. Other data needs another state: "
+            "pass name= to join(), or start the run in a new --dir."
         )
 
     def declare(self, sender: int, holds: Batches, now: float) -> None:

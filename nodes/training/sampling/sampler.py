@@ -36,7 +36,7 @@ _FORKED = (
 )
 _DONE_ALREADY = (
     "Other workers or an earlier run have trained the sampler's first %d epoch(s), so this loop is empty. "
-    "To train on, ask for more epochs."
+    "If the script has no later one to train, ask for more epochs."
 )
 _EXHAUSTED = (
     "One loop over this sampler covered all its %d epochs, so this one is empty. If the script has its own "

@@ -76,7 +76,7 @@ def _read(path: Path, device: Any) -> Saved | None:
     with suppress(OSError):
         path = path.replace(aside)
     log.warning(
-        "This worker's saved state %s. It is kept as %s, and the optimizer starts afresh without it. "
+        "This worker's saved state %s. It is kept as %s, and what it held starts afresh. "
         "The model is not affected.",
         problem,
         path,
