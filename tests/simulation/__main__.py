@@ -6,7 +6,6 @@ import sys
 import time
 import traceback
 from collections import Counter
-from functools import partial
 
 from syncline.protocol.messages import Ping, Report
 
@@ -23,6 +22,10 @@ def show(clock, pipe, message):
         print(f"{clock.now:8.3f} {client} {arrow} {server} #{connection.number} {message!r:.300}")
 
 
+def with_lost_disks(seed, *trace):
+    return run.simulate(seed, *trace, focus={"lost disks": True, "sampler": seed % 4 == 3})
+
+
 def main():
     parser = argparse.ArgumentParser(description="Run the broker and worker cores under seeded faults.")
     parser.add_argument("--seeds", type=int, default=10_000)
@@ -33,9 +36,9 @@ def main():
     arguments = parser.parse_args()
     logging.basicConfig(level="WARNING" if arguments.trace else "ERROR", stream=sys.stdout)
     fired, failed, started = Counter(), [], time.process_time()
-    focus = {"lost disks": True} if arguments.lost_disks else None
     expected = rollbacks.EXPECTED if arguments.rollbacks else run.EXPECTED
-    simulate = rollbacks.simulate if arguments.rollbacks else partial(run.simulate, focus=focus)
+    simulate = with_lost_disks if arguments.lost_disks else run.simulate
+    simulate = rollbacks.simulate if arguments.rollbacks else simulate
     for seed in range(arguments.first, arguments.first + arguments.seeds):
         try:
             fired += (simulate(seed, show) if arguments.trace else simulate(seed))[0]
@@ -46,7 +49,7 @@ def main():
                 traceback.print_exc(file=sys.stdout)
     print(", ".join(f"{kind} {fired[kind]}" for kind in expected))
     missed = [kind for kind in expected if not fired[kind] and arguments.seeds >= _SEEDS_FOR_EVERY_FAULT]
-    missed = [kind for kind in missed if not (focus and kind in ("shards 1", "spill"))]
+    missed = [kind for kind in missed if not (arguments.lost_disks and kind in ("shards 1", "spill"))]
     if missed:
         print("never happened:", ", ".join(missed))
     print(f"{arguments.seeds} seeds, {len(failed)} failed, {time.process_time() - started:.0f} s of CPU")
