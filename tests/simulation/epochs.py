@@ -25,7 +25,8 @@ class Epochs:
         ]
         self._counted = set()
         self._trained = Counter()
-        self._at_risk = None  # once a loop has ended: what was still uncounted in a worker that had ended
+        self._at_risk = set()  # what a worker still had to train when one of its loops ended
+        self._has_ended = False  # the last loop of any worker
 
     def trained(self, batch):
         self._trained.update(batch)
@@ -40,16 +41,18 @@ class Epochs:
         require(counted == trained, "what counted is not what the version's deltas trained")
         self._fired["batches counted"] += bool(places)
 
-    def loop_ended(self, holding):
+    def loop_ended(self, holding, is_last):
         """A loader that fetches ahead ends before its last steps, and nobody may be left to redo them."""
-        is_complete = len(self._counted) == len(self._order)
-        require(holding or is_complete, "a loop ended although a sample had not counted")
-        self._at_risk = (self._at_risk or set()) | set(holding)
+        self._at_risk.update(holding)
+        if is_last:
+            self._has_ended = True
+            is_complete = len(self._counted) == len(self._order)
+            require(holding or is_complete, "a loop ended although a sample had not counted")
 
     def audit(self, ledger):
         logged = [place for record in ledger.states.values() for place in _places(record.position)]
         require(set(logged) == self._counted, "the position is not what the log has counted")
-        if self._at_risk is not None:
+        if self._has_ended:
             missing = {self._order[place] for place in set(range(len(self._order))) - self._counted}
             require(missing <= self._at_risk, "the loops ended although a sample had not counted")
             self._fired["all epochs counted"] += not missing

@@ -63,8 +63,7 @@ class SamplingTrainer(Trainer):
             except Interrupted:
                 self._is_half_landed = True
             except StopIteration:
-                if is_last:
-                    self._epochs.loop_ended(self._fetched + self._unsent)
+                self._epochs.loop_ended(self._fetched + self._unsent, is_last)
                 raise
             else:
                 self._fetched += batch
