@@ -33,17 +33,19 @@ WORKERS = 3
 PORT = 7700
 HANG_SECONDS = 90
 OVERLAP_SHARE = 0.25  # of faults get a second one on top
-ROUNDING = 0.2  # of a step: what `q4` may have held back in a worker that was killed
+# Of a step: `q4` holds back up to a seventh in a worker that is killed, and as much in a disk that is lost.
+ROUNDING = 0.35
 
 
 class Violation(Exception):
     """A promise was broken."""
 
 
-def require_none(state, problems):
+def require_none(state, problems, counts):
     for problem, deltas in problems.items():
         if deltas:
-            raise Violation(f"In state {state!r}, deltas {sorted(map(int, deltas))} were {problem}.")
+            found = {int(delta): round(float(counts[delta]), 4) for delta in sorted(deltas)}
+            raise Violation(f"In state {state!r}, deltas were {problem}. Their counts: {found}.")
 
 
 def distance_left(snapshot):
@@ -62,6 +64,7 @@ class Record:
         self.seen = defaultdict(set)  # version of the state "rounds" -> digests
         self.endings = {state: [] for state in JOINED}  # of each survivor: version, digest
         self.kept = {state: set() for state in JOINED}  # the survivors' steps since their last drop
+        self.before_a_lost_disk = set()  # steps in fragments, whose patches' rounding may be gone
         self.drops = 0
 
     def note(self, kind, state, number, detail=None):
@@ -92,6 +95,7 @@ class Record:
 
     def _check_fragments(self, snapshot):
         """A killed worker's last steps may be in some tensors only, since each is a fragment."""
+        exact = self.kept["fragments"] - self.before_a_lost_disk
         for name in TENSORS:
             counts = snapshot[name] / amounts(range(len(snapshot[name])))
             once = set(np.flatnonzero(abs(counts - 1) < ROUNDING).tolist())
@@ -100,9 +104,10 @@ class Record:
                 "counted other than once": counted - once,
                 "acknowledged but lost": self.acknowledged["fragments"].keys() - counted,
                 "counted but never sent": counted - self.sent["fragments"],
-                "not exact at the end": {n for n in self.kept["fragments"] if abs(counts[n] - 1) > 1e-4},
+                "not exact at the end": {n for n in exact if abs(counts[n] - 1) > 1e-4},
+                "lost by a survivor": self.kept["fragments"] - counted,
             }
-            require_none("fragments", problems)
+            require_none("fragments", problems, counts)
 
     def _check_deltas(self, snapshots):
         for state in STATES:
@@ -116,7 +121,7 @@ class Record:
                 "acknowledged but lost": acknowledged.keys() - counted,
                 "counted but never sent": counted - self.sent[state],
             }
-            require_none(state, problems)
+            require_none(state, problems, first)
             if state == "async" and self.pushes and not len(set(acknowledged.values())) == len(acknowledged):
                 raise Violation("Two async deltas were given one version.")
             if snapshots[state].weight != len(counted):
@@ -308,6 +313,8 @@ def soak(directory, faults, lost_disks, shards, liveness, seed):
         while waiting:
             struck, seconds = inflict(nodes, workers, waiting, chance, liveness)
             counts.update(struck)
+            if any(fault == "wipe" for _, fault in struck):
+                record.before_a_lost_disk = set(record.sent["fragments"])
             recoveries[struck[0] if len(struck) == 1 else ("two", "at once")].append(seconds)
             print(f"{counts.total()}/{faults} {struck} {seconds:.2f} s", file=sys.stderr)
         for worker in workers:
