@@ -23,7 +23,7 @@ def show(clock, pipe, message):
 
 
 def with_lost_disks(seed, *trace):
-    return run.simulate(seed, *trace, focus={"lost disks": True, "sampler": seed % 4 == 3})
+    return run.simulate(seed, *trace, focus={"lost disks": True, "sampler": run.has_sampler(seed)})
 
 
 def main():

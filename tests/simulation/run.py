@@ -88,11 +88,15 @@ def simulate(seed, trace=lambda clock, pipe, event: None, focus=None):
         gc.enable()
 
 
+def has_sampler(seed):
+    return seed % 4 == 3
+
+
 class Run:
     def __init__(self, world, seed, trace, focus):
         self.world, self._clock, self.trace = world, world.clock, trace
         self.focus = focus
-        self._is_sampled = focus.get("sampler", not focus and seed % 4 == 3)
+        self._is_sampled = focus.get("sampler", not focus and has_sampler(seed))
         self.numbers = np.random.default_rng(seed)
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
