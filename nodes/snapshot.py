@@ -30,7 +30,7 @@ class Snapshot(Mapping[str, Array]):
         return self._weight
 
     def load_into(self, model: object) -> None:
-        """Copy the values into a dict of arrays, a `torch.nn.Module` or a scikit-learn estimator."""
+        """Copy the values into a model of any kind that `join` takes."""
         load_into(self, model)
 
     def __getitem__(self, name: str) -> Array:

@@ -14,7 +14,7 @@ from support import ROOT
 import syncline
 
 LAYERS = ["protocol", "runtime", "nodes", "launch"]
-FRAMEWORKS = {"torch", "sklearn", "transformers"}
+FRAMEWORKS = {"torch", "sklearn", "transformers", "peft", "keras", "jax", "flax", "optax", "mlx"}
 CLI = {"typer", "rich", "prometheus_client"}
 FORBIDDEN = {
     "protocol": {"zmq", "asyncio", "socket", "time", "subprocess"} | FRAMEWORKS | CLI,

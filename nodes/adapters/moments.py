@@ -1,20 +1,24 @@
 """Makes optimizers start anew. After a divergence, Adam's second moment would stall it for 50,000 steps."""
 
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 from .base import Adapter
+from .bridge import Bridge
 from .holdings import is_optimizer
 from .optimizers import Copies
+from .states import BridgedState
 
 _DEEPEST = 3  # wrappers around an optimizer
 
 
 class Moments:
-    """Of optimizers that keep a dict for each parameter in `state`, as PyTorch's do."""
+    """Of optimizers that keep a dict for each parameter in `state`, as PyTorch's do, and of bridged ones."""
 
-    def __init__(self, optimizers: Iterable[object], adapter: Adapter) -> None:
+    def __init__(self, optimizers: Sequence[object], adapter: Adapter) -> None:
         self._adapter = adapter
+        known = [*optimizers, *(adapter.optimizers if isinstance(adapter, Bridge) else ())]
+        self._bridged = {each for each in known if isinstance(each, BridgedState)}
         self._optimizers = [each for optimizer in optimizers for each in _with_state(optimizer, _DEEPEST)]
         # These make their state in a step, so they can make it again. Adagrad makes its own at once.
         self._lazy = {id(optimizer) for optimizer in self._optimizers if not optimizer.state}
@@ -31,7 +35,9 @@ class Moments:
                     self._zero(parameter, own)
         for copy, _, weight in found:
             operations.assign(copy, weight.reshape(copy.shape))
-        return self._adapter.clear_moments() or bool(self._optimizers)
+        for state in self._bridged:
+            state.clear()
+        return self._adapter.clear_moments() or bool(self._optimizers or self._bridged)
 
     def _zero(self, parameter: Any, own: Any) -> None:
         operations = self._adapter.operations

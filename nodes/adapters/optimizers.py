@@ -11,9 +11,12 @@ import numpy as np
 
 from ...protocol.errors import UsageError
 from .base import Adapter
+from .bridging import bridged, is_within, optimizers_within
 from .holdings import Holding, Holdings, Path, is_optimizer
 from .matching import SAMPLED, Likeness, Match, Matcher, size_of
 from .operations import Sample
+from .optax_states import optax_places
+from .states import BridgedState
 
 log = logging.getLogger("syncline")
 
@@ -22,17 +25,28 @@ _NEVER_WRITTEN_BACK = re.compile(r"^(ax|p0)$|(^|_)(ema|swa)($|_)")
 _NAMED_AS_A_COPY = re.compile(r"^(z|x0)$|master|slow")
 
 
-def as_optimizers(given: object) -> list[object]:
-    """`join`'s argument as a list."""
+def as_optimizers(given: object, adapter: Adapter) -> list[object]:
+    """`join`'s argument as a list, and an optimizer that the model holds."""
+    if type(given).__module__.startswith("optax.") or (isinstance(given, tuple) and optax_places(given)):
+        raise UsageError(
+            "An optax optimizer's state is replaced at each step, so it needs a holder. "
+            "Pass syncline.Tree(tx.init(params)), and keep the newest state in its `value`."
+        )
     several = isinstance(given, list | tuple)
-    optimizers = [] if given is None else list(given) if several else [given]  # type: ignore[call-overload]
+    listed = [] if given is None else list(given) if several else [given]  # type: ignore[call-overload]
+    optimizers = [
+        bridged(each, adapter, is_optimizer=True) for each in listed if not is_within(each, adapter)
+    ]
     for optimizer in optimizers:
-        if not (is_optimizer(optimizer) or hasattr(type(optimizer), "apply_gradients")):
+        if isinstance(optimizer, BridgedState):
+            if not optimizer.is_optimizer:
+                raise UsageError(f"A {optimizer.kind} is not an optimizer. To save it, name it in keep=.")
+        elif not (is_optimizer(optimizer) or hasattr(type(optimizer), "apply_gradients")):
             raise UsageError(
                 f"A {type(optimizer).__name__} is not an optimizer: it has no step(). Call "
                 "join(model, optimizer), or join(model, [first, second]), and name the other arguments."
             )
-    return optimizers
+    return [*optimizers, *optimizers_within(adapter)]
 
 
 def sample_weights(adapter: Adapter) -> dict[str, Sample]:

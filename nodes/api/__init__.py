@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from syncline import learners
+    from syncline.nodes.adapters.custom import ModelAdapter
+    from syncline.nodes.adapters.detect import register_adapter
+    from syncline.nodes.adapters.tree import Tree
     from syncline.nodes.broker.service import Broker
     from syncline.nodes.snapshot import Snapshot
     from syncline.nodes.training.join import join
@@ -50,6 +53,7 @@ __all__ = [
     "Mean",
     "Median",
     "MismatchError",
+    "ModelAdapter",
     "ProtocolError",
     "Raw",
     "RefusedError",
@@ -62,6 +66,7 @@ __all__ = [
     "Sum",
     "Timers",
     "TopK",
+    "Tree",
     "TrimmedMean",
     "UnreachableError",
     "UsageError",
@@ -70,6 +75,7 @@ __all__ = [
     "learners",
     "local_rank",
     "rank",
+    "register_adapter",
     "world_size",
 ]
 
@@ -83,6 +89,7 @@ _HOMES = (
     "protocol.rows",
     "protocol.codecs",
     "runtime.rules",
+    "nodes.adapters.detect",
     "nodes.worker.client",
     "nodes.training.join",
     "nodes.broker.service",

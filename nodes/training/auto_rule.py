@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from ...runtime.rules import Iso, Mean, Rule
 from ..adapters.base import Adapter
+from ..adapters.states import kind_of
 from .checks.others import OtherOptimizers
 
 # By class name, which libraries that reimplement an optimizer keep. Muon and Shampoo even out their steps
@@ -30,7 +31,7 @@ def choose_rule(adapter: Adapter, optimizers: Sequence[object], workers: int) ->
         return Mean(), "nothing shows that the model is a neural network"
     if sum(map(_is_matrix, trained)) < 2:
         return Mean(), "the model has fewer than two weight matrices"
-    for kind in sorted(map(_kind, optimizers or OtherOptimizers(adapter, ()).of_the_model())):
+    for kind in sorted(map(kind_of, optimizers or OtherOptimizers(adapter, ()).of_the_model())):
         if not _ELEMENT_WISE.fullmatch(kind):
             return Mean(), f"iso is not known to help the optimizer {kind}"
     momentum = _momentum(workers)
@@ -42,11 +43,6 @@ def choose_rule(adapter: Adapter, optimizers: Sequence[object], workers: int) ->
 
 def _is_matrix(shape: Sequence[int]) -> bool:
     return len(shape) > 1 and min(shape[0], math.prod(shape[1:])) > 1
-
-
-def _kind(optimizer: object) -> str:
-    """A trainer may wrap the optimizer in one of its own."""
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__
 
 
 def _momentum(workers: int) -> float:

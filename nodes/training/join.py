@@ -14,7 +14,7 @@ from ...protocol.messages import Given
 from ...runtime.events import AUTO_HINT, EVENTS_VARIABLE, JoinedWithoutAuto, tell_launcher
 from ...runtime.net.keys import require_text
 from ...runtime.options import to_wire
-from ..adapters.detect import adapt
+from ..adapters.detect import with_adapter
 from ..adapters.optimizers import as_optimizers
 from ..adapters.selection import Selection
 from .cadence import parse_interval
@@ -29,12 +29,16 @@ _open_runs: "weakref.WeakValueDictionary[tuple[int, str, str | None], Run]" = we
 
 
 def _told_what_was_given(function: Callable[P, Run]) -> Callable[P, Run]:
-    """`auto` must tell an argument that was left out from one that was given its default."""
+    """`auto` must tell an argument that was left out from one that was given its default.
+
+    It also finds the model's adapter, of which there may be a second to try.
+    """
 
     @wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> Run:
         keywords["_given"] = set(keywords)
-        return function(*args, **keywords)
+        model = args[0] if args else keywords.get("model")
+        return with_adapter(model, lambda adapter: function(*args, **keywords, _adapter=adapter))  # type: ignore[arg-type]
 
     return call
 
@@ -61,7 +65,8 @@ def join(
 ) -> Run:
     """Make this process a worker on the state `name`, and load its newest version into `model`.
 
-    `model` is a dict of numpy arrays, a `torch.nn.Module` or a scikit-learn linear or MLP estimator.
+    `model` is a dict of numpy arrays, a `torch.nn.Module`, a Keras, Flax NNX or MLX model, a `Tree`,
+    a scikit-learn linear or MLP estimator, or of a class that was given to `register_adapter`.
     `optimizer` is one optimizer or a list; its own copies of the weights then follow each sync. `exclude`
     names tensors that stay each worker's own, and `include` frozen ones that travel like buffers.
     The optimizer, and the objects in `keep`, are saved on this worker's disk and restored here.
@@ -75,14 +80,14 @@ def join(
     `options` are those of `Client.open`.
     """
     named = options.pop("_given")
+    adapter = options.pop("_adapter")
     steps, seconds = parse_interval(every)
     _check(auto, fresh, fragments)
     to_wire(options)  # so that a script that trains alone meets a bad option too
-    adapter = adapt(model)
     adapter.exclude = Selection("exclude", exclude)
     adapter.include = Selection("include", include)
-    optimizers = as_optimizers(optimizer)
-    kept = kept_from(keep)
+    optimizers = as_optimizers(optimizer, adapter)
+    kept = kept_from(keep, adapter)
     require_text(broker=broker)
     address = os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
     timed = not (auto and address) or "every" in named

@@ -13,7 +13,8 @@ log = logging.getLogger("syncline")
 
 _MOMENTS_STAY = (
     "An optimizer's moments may still hold the steps that were undone, and stall it. syncline clears those "
-    "of PyTorch and scikit-learn. With any other optimizer, restart this worker."
+    "of PyTorch and scikit-learn, and those of Keras, optax and MLX that join() is given. With any other "
+    "optimizer, restart this worker."
 )
 # Optimizers make their copies in their first steps, and a copy is plainest to see while it is new.
 _FIRST_STEPS = 16

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...protocol.errors import UsageError
+from ..adapters.arrays import begun, is_jax, is_mlx
 from .progress import ProgressEstimate
 
 _LOSSES_KEPT = 32  # a sync reports the mean loss of at most this many steps
@@ -54,7 +55,7 @@ class Tally:
         """The mean of the finite losses since this was last called."""
         finite = []
         while self._losses:
-            with suppress(RuntimeError):  # a CUDA graph takes its output's memory back at the next step
+            with suppress(RuntimeError):  # a CUDA graph, or a donation, takes the memory at the next step
                 if math.isfinite(value := float(self._losses.popleft())):
                     finite.append(value)
         return sum(loss / len(finite) for loss in finite) if finite else None
@@ -99,6 +100,8 @@ def _as_count(samples: Any) -> float:
 
 def _without_graph(loss: Any) -> Any:
     """A tensor stays on its device until a sync, since reading it would make every step wait for the GPU."""
+    if (is_jax(loss) or is_mlx(loss)) and not loss.shape:
+        return begun(loss)
     try:
         return loss.detach() if hasattr(loss, "detach") and loss.numel() == 1 else float(loss)
     except (TypeError, ValueError, RuntimeError):

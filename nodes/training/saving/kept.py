@@ -8,6 +8,8 @@ from typing import Any
 
 from ....protocol.errors import UsageError
 from ...adapters.base import Adapter
+from ...adapters.bridging import bridged
+from ...adapters.states import BridgedState, kind_of
 from .settings import with_changes
 from .trees import Packer, UnsavableError, is_tensor, leaves, outline
 
@@ -24,7 +26,7 @@ class KeptObject:
     def __init__(self, name: str, thing: Any) -> None:
         self.name = name  # as a message shows it
         self.thing = thing
-        self.kind = type(thing).__name__
+        self.kind = thing.kind if isinstance(thing, BridgedState) else type(thing).__name__
         self._at_join: Any = None  # the outline of its state, where its settings can be told from that
 
     def check(self) -> None:
@@ -37,9 +39,10 @@ class KeptObject:
 
     def note_joining(self) -> bool:
         """Returns whether this process has joined with it before, so that it is newer than any file."""
-        is_known = id(self.thing) in _joined
+        thing = self.thing.thing if isinstance(self.thing, BridgedState) else self.thing
+        is_known = id(thing) in _joined
         with suppress(TypeError):  # not every object has weak references
-            _joined[id(self.thing)] = self.thing
+            _joined[id(thing)] = thing
         return is_known
 
     def entry(self, steps: int) -> Entry:
@@ -83,7 +86,7 @@ class KeptScheduler(KeptObject):
 class KeptOptimizer(KeptObject):
     def __init__(self, name: str, thing: Any, adapter: Adapter) -> None:
         super().__init__(name, thing)
-        self.kind = type(getattr(thing, "optimizer", thing)).__name__  # a trainer may wrap it
+        self.kind = kind_of(thing)
         self._adapter = adapter
 
     def note_joining(self) -> bool:
@@ -148,7 +151,7 @@ def _memory(state: Any) -> Any:
     return {k: v for k, v in state.items() if k != "param_groups"} if isinstance(state, dict) else state
 
 
-def kept_from(keep: object) -> list[KeptObject]:
+def kept_from(keep: object, adapter: Adapter) -> list[KeptObject]:
     """`join`'s argument, checked."""
     if keep is None:
         return []
@@ -156,8 +159,9 @@ def kept_from(keep: object) -> list[KeptObject]:
         raise UsageError(f"keep is a dict such as {{'scheduler': scheduler}}, not {keep!r:.40}.")
     found = []
     for name, thing in keep.items():
-        is_scheduler = hasattr(thing, "optimizer") and hasattr(thing, "last_epoch")
-        found.append((KeptScheduler if is_scheduler else KeptObject)(f"keep[{name!r}]", thing))
+        state = bridged(thing, adapter, is_optimizer=False)
+        is_scheduler = hasattr(state, "optimizer") and hasattr(state, "last_epoch")
+        found.append((KeptScheduler if is_scheduler else KeptObject)(f"keep[{name!r}]", state))
         try:
             found[-1].check()
         except UnsavableError as error:

@@ -1,6 +1,5 @@
 """Models that are easy to misread, with the real libraries, and the tensors that stay each worker's own."""
 
-import os
 import subprocess
 import sys
 
@@ -193,34 +192,6 @@ def test_a_frozen_torchao_base_joins_and_is_compared(hub, caplog, kind):
     model[0].weight.requires_grad_(True)
     with pytest.raises(syncline.UsageError, match=r"trains '0\.weight' as a \w+Tensor"):
         syncline.join(model)
-
-
-def test_keras_is_told_that_its_batchnorm_statistics_do_not_travel_and_can_send_them(hub, caplog, tmp_path):
-    os.environ.setdefault("KERAS_HOME", str(tmp_path))
-    os.environ["KERAS_BACKEND"] = "torch"
-    import keras
-
-    def fit(shift, **options):
-        keras.backend.clear_session()  # so that the layers get the same names
-        model = keras.Sequential(
-            [keras.Input((3,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
-        )
-        model.compile("adam", "mse")
-        with hub.join(model, optimizer=model.optimizer, **options) as run:
-            for _ in range(3 if shift else 0):
-                model.train_on_batch(torch.randn(8, 3) + shift, torch.zeros(8, 1))
-                run.step()
-        return model.layers[0].moving_mean.numpy()
-
-    fit(5, name="plain")
-    (text,) = caplog.messages
-    assert "moving_mean" in text and "does not travel" in text and "include=" in text
-    trained = fit(5, include=["*/moving_*"])
-    assert (
-        trained.min() > 0.1
-        and (fit(0, include=["*/moving_*"]) == trained).all()
-        and len(caplog.messages) == 1
-    )
 
 
 # Complex numbers
