@@ -11,9 +11,9 @@ import numpy as np
 
 from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.broker.shard.staging import Part, Source
-from syncline.protocol.kernels import loader
 from syncline.protocol.layout import Layout, TensorSpec
 from syncline.protocol.messages import Commit, Counted, Form, Piece, Upload
+from syncline.runtime import kernel_loader
 from syncline.runtime.blas import one_blas_thread
 from syncline.runtime.options import resolve, to_wire
 from syncline.runtime.resources import ProcessResources
@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--codec", default="n2")
     options = parser.parse_args()
     layout = Layout(gpt_2(options.width, options.layers, options.vocabulary), SHARDS, tiled=True)
-    loader.prepare(layout.elements, wait=True)
+    kernel_loader.prepare(layout.elements, wait=True)
     with one_blas_thread():
         shards = [measure(layout, shard, options.codec) for shard in layout.spans]
     print(f"{layout.elements:,} parameters, {options.codec}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from syncline.protocol import kernels
 from syncline.protocol.codecs import CODECS, make_codec
-from syncline.protocol.kernels import loader
+from syncline.runtime import kernel_loader
 from syncline.runtime.rules import RULES, make_rule
 
 CHUNK = 131_072
@@ -113,7 +113,7 @@ def main():
     options = parser.parse_args()
     deltas = np.random.default_rng(0).standard_normal((WORKERS, options.elements), np.float32)
     plain, numpy_form = measure("numpy", deltas, options.repeats, options.codecs), kernels.forms[4]
-    loader.prepare(2**40, (4, 8), wait=True)
+    kernel_loader.prepare(2**40, (4, 8), wait=True)
     if kernels.forms[4] is numpy_form:
         raise SystemExit("numba did not load. Install syncline[fast].")
     assert measure("numba", deltas, options.repeats, options.codecs) == plain, "the two forms differ"

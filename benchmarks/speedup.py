@@ -23,7 +23,8 @@ from time_to_loss.results import DEFAULT_PATH, Results, WrongResult
 from time_to_loss.rows import DDP_TIMED_ROUNDS, ROWS, STEP_SECONDS
 from time_to_loss.trial import Trial, check_pace
 
-from syncline.protocol.kernels import WORTH_LOADING, loader
+from syncline.protocol.kernels import WORTH_LOADING
+from syncline.runtime import kernel_loader
 
 REPORTED_SEEDS = (11, 12, 13)
 
@@ -34,7 +35,7 @@ class Bench:
         self._text = char_gpt.Text()
         self._parameters = sum(each.numel() for each in char_gpt.build_model(self._text, 0).parameters())
         self.failures = []
-        loader.prepare(WORTH_LOADING, wait=True)  # a machine compiles once, so no trial should
+        kernel_loader.prepare(WORTH_LOADING, wait=True)  # a machine compiles once, so no trial should
 
     def measure_link(self):
         measured = link.measure(self._parameters, STEP_SECONDS)

@@ -23,6 +23,7 @@ from ..protocol.copy_label import CopyLabel
 from ..protocol.errors import StorageError, UsageError
 from ..protocol.layout import Array, Layout
 from ..protocol.messages import Definition
+from ..runtime.system import at_fork, replace_file, try_lock
 from .snapshot import Snapshot, snapshot_of
 
 FORMAT = 1
@@ -35,7 +36,7 @@ BLOCK_BYTES = 8 << 20  # synced one by one, so that a journal on the same disk n
 _RESERVE_BYTES = 2 << 30  # or a tenth of a smaller disk: a journal that finds no room ends its broker
 _LOCK_SECONDS = 30.0
 
-_writing = threading.Lock()  # lockf does not keep the threads of one process apart
+_writing = threading.Lock()  # a file's lock does not keep the threads of one process apart
 
 
 def _reset_lock() -> None:
@@ -43,7 +44,7 @@ def _reset_lock() -> None:
     _writing = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_reset_lock)
+at_fork(after_in_child=_reset_lock)
 
 
 class _Head(msgspec.Struct):
@@ -148,7 +149,10 @@ def write_copy(
         write_whole(path, _parts(_Head(label, definition), masters))
         for older in own:
             if _version_of(older) < label.version:
-                older.unlink(missing_ok=True)
+                with suppress(
+                    PermissionError
+                ):  # on Windows, while it is being read. The next copy tries again
+                    older.unlink(missing_ok=True)
     return True
 
 
@@ -174,18 +178,9 @@ def _turn(folder: Path, seconds: float) -> Iterator[bool]:
     """False if another process still has its turn after that long. Without locks, all have theirs at once."""
     deadline = time.monotonic() + seconds
     with _writing, (folder / "lock").open("ab") as lock:
-        while (is_taken := _is_taken(lock.fileno())) and time.monotonic() < deadline:
+        while not (is_ours := try_lock(lock.fileno())) and time.monotonic() < deadline:
             time.sleep(0.02)
-        yield not is_taken
-
-
-def _is_taken(descriptor: int) -> bool:
-    try:
-        if hasattr(os, "lockf"):
-            os.lockf(descriptor, os.F_TLOCK, 0)  # unlike flock, a forked child does not inherit it
-    except OSError as error:
-        return isinstance(error, BlockingIOError | PermissionError)
-    return False
+        yield is_ours
 
 
 def _parts(head: _Head, masters: Iterable[Array]) -> Iterator[bytes | memoryview]:
@@ -216,7 +211,7 @@ def write_whole(path: Path, parts: Iterable[bytes | memoryview]) -> None:
             file.write(checksum.digest())
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        replace_file(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
     for folder in path.parents[:3]:  # with those that were made for it

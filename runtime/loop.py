@@ -23,15 +23,25 @@ from .net.names import NamedWire
 from .pool import Pool
 from .resources import ProcessResources
 from .stopwatch import Stopwatch
+from .system import monotonic
 
 T = TypeVar("T")
+
+_MOST_SOCKETS = 30_000  # a process may play a thousand workers
+
+
+class _SelectorLoop(asyncio.SelectorEventLoop):
+    """Windows' default loop cannot watch ZeroMQ's descriptors."""
+
+    def time(self) -> float:
+        return monotonic()
 
 
 class LoopThread:
     def __init__(self, name: str) -> None:
-        self.loop = asyncio.SelectorEventLoop()
+        self.loop = _SelectorLoop()
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self.context.set(zmq.MAX_SOCKETS, 30_000)  # a process may play a thousand workers
+        self.context.set(zmq.MAX_SOCKETS, min(_MOST_SOCKETS, int(self.context.get(zmq.SOCKET_LIMIT))))
         self.pool = Pool()
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
@@ -92,16 +102,18 @@ class LoopHost(ProcessResources):
             self._failed(error)
 
     def now(self) -> float:
-        return time.monotonic()
+        return monotonic()
 
     def unix_time(self) -> float:
         return time.time()
 
     def call_at(self, when: float, callback: Callable[[], None]) -> None:
-        self._loop.call_at(when, self._ring, callback)
+        self._loop.call_at(when, self._ring, when, callback)
 
-    def _ring(self, callback: Callable[[], None]) -> None:
-        if self.timers_run:
+    def _ring(self, when: float, callback: Callable[[], None]) -> None:
+        if self.now() < when:  # asyncio may be a tick early, which on Windows is 16 ms
+            self.call_at(when, callback)
+        elif self.timers_run:
             self.guarded(callback)
 
     def post(self, callback: Callable[..., None], *arguments: Any) -> None:

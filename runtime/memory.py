@@ -1,6 +1,5 @@
 """How much memory this process can have, by the tightest of the limits that bind it."""
 
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,8 @@ from typing import NamedTuple
 from ..protocol.messages import MemoryForStates
 from .cgroups import cgroups
 
+if sys.platform != "win32":
+    import resource
 _PROC = Path("/proc")
 # What numba takes once it has compiled every kernel. Most of its libraries are mapped but never read.
 _KERNELS_RESIDENT_BYTES = 110 << 20

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from io import BufferedRandom
 
-from ..protocol.kernels import loader
+from . import kernel_loader
 from .blas import one_blas_thread
 from .net import buffers
 from .stopwatch import Stopwatch
@@ -29,4 +29,4 @@ class ProcessResources:
         return one_blas_thread()
 
     def load_kernels(self, elements: int, itemsizes: Collection[int]) -> None:
-        loader.prepare(elements, itemsizes)
+        kernel_loader.prepare(elements, itemsizes)

@@ -1,10 +1,12 @@
 """What may import what, followed all the way down, and that the tree has one meaning for each name."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
 from collections import Counter
+from functools import cache
 from importlib.util import resolve_name
 from itertools import accumulate
 
@@ -22,6 +24,7 @@ FORBIDDEN = {
     "nodes": {"subprocess"} | CLI,
     "launch": FRAMEWORKS,
 }
+EXEMPT = {"syncline.runtime.kernel_helper": {"subprocess"}}  # the one process that a worker or broker starts
 CORES = ["syncline.nodes.broker.core", "syncline.nodes.worker.core"]
 # All that a core may reach beyond syncline. None of it is a socket, a clock, a thread, a file or chance.
 PURE = {
@@ -53,6 +56,7 @@ def imports(package, source):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+@cache
 def imports_of(module):
     path = SOURCES[module]
     return set(imports(module if path.stem == "__init__" else module.rpartition(".")[0], path.read_text()))
@@ -96,7 +100,8 @@ def test_imports_point_down_the_layers(layer):
     assert modules
     for module in modules:
         for name in imports_of(module):
-            assert not prefixes(name) & {*above, *FORBIDDEN[layer], "pickle"}, module
+            forbidden = {*above, *FORBIDDEN[layer], "pickle"} - EXEMPT.get(module, set())
+            assert not prefixes(name) & forbidden, module
 
 
 @pytest.mark.parametrize("core", CORES)
@@ -115,6 +120,15 @@ def test_a_worker_imports_nothing_of_the_broker_or_its_storage():
             assert not reached_from(module).keys() & foreign, module
     loaded = loaded_by("import syncline; syncline.join, syncline.connect")
     assert "zmq" in loaded and not loaded & foreign - {"fcntl"}  # asyncio has it where it exists
+
+
+def test_a_worker_leaves_what_windows_lacks_to_the_module_for_systems():
+    lacking = re.compile(
+        r"\bos\.(register_at_fork|fork|getuid|pread|pwritev?|fdatasync|killpg)\b|\bpthread_kill\b"
+    )
+    for start in ("syncline.nodes.training.join", "syncline.nodes.worker.client"):
+        for module in reached_from(start).keys() & SOURCES.keys() - {"syncline.runtime.system"}:
+            assert not lacking.search(SOURCES[module].read_text()), f"{module}: use runtime/system.py"
 
 
 def test_the_broker_imports_nothing_of_the_worker():

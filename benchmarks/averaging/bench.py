@@ -69,9 +69,11 @@ class Bench:
     """Measures cases one after another. It keeps its processes for as long as the cases allow.
 
     With `python`, they are another checkout's: its interpreter, its syncline and its benchmark's processes.
+    If it is `cold`, each case has new ones, and each host an empty cache of kernels that nothing fills first.
     """
 
-    def __init__(self, wrap=(), python=None):
+    def __init__(self, wrap=(), python=None, cold=False):
+        self._cold = cold
         self._wrap = wrap
         self._python = python
         self._directory = (checkout_of(python) if python else ROOT) / "benchmarks"
@@ -104,7 +106,7 @@ class Bench:
         with tempfile.TemporaryDirectory(prefix="syncline-round-") as scratch:
             try:
                 result = self._run(case, self._servers[:servers], scratch, rounds, warm_up)
-                if family == "flower":
+                if family == "flower" or self._cold:
                     self.clear()
                     return result
                 self._ask(self._workers, "close")
@@ -116,6 +118,8 @@ class Bench:
         return result
 
     def _start(self, case, family):
+        caches = tempfile.TemporaryDirectory(prefix="syncline-kernels-", ignore_cleanup_errors=True)
+        self._caches = self._stack.enter_context(caches)
         self._net = self._stack.enter_context(Network(case.hosts, case.rate, case.round_trip_ms, case.cubic))
         self._everyone, self._servers = [], []
         self._stack.callback(self._stop)
@@ -130,7 +134,8 @@ class Bench:
         for host in hosts:
             wrap = [word.replace("{name}", f"{family}-{role}{host}") for word in self._wrap]
             argv = self._net.command(host, [*wrap, self._python or python_for(family), "-m", *module])
-            started.append(Process(f"{role} {host}", argv, os.environ | ENVIRONMENT, self._directory))
+            cache = {"NUMBA_CACHE_DIR": f"{self._caches}/{host}"} if self._cold else {}
+            started.append(Process(f"{role} {host}", argv, os.environ | ENVIRONMENT | cache, self._directory))
             self._everyone.append(started[-1])
         for process, pid in zip(started, answers(started), strict=True):
             process.pid = pid
@@ -160,6 +165,7 @@ class Bench:
             "shards": case.shards,
             "directory": scratch if case.directories else None,
             "key": f"{scratch}/key" if case.key else None,
+            "cold": self._cold,
         }
         # The leader goes first, since it makes the key.
         for group, first_rank in (servers[:1], 0), (servers[1:], 1), (self._workers, 0):
@@ -172,8 +178,9 @@ class Bench:
         for process in members:
             process.reset_peak_memory()
         self._open(case, servers, scratch)
-        families = [process.family() for process in members]
         family = case.family
+        # syncline's only children are helpers that compile kernels, which come and go.
+        families = [[process.pid] if family == "syncline" else process.family() for process in members]
         for number in range(warm_up):
             self._round(number, families)
         timers_before = self._ask(members, "timers")

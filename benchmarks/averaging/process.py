@@ -61,8 +61,13 @@ class Process:
 
     def peak_memory(self):
         """The largest resident size, in bytes, of it or of any one descendant."""
-        reports = (Path(f"/proc/{pid}/status").read_text() for pid in self.family())
-        return max(1024 * int(report.split("VmHWM:")[1].split()[0]) for report in reports)
+        peaks = []
+        for pid in self.family():
+            with suppress(OSError, IndexError):  # a helper that compiles kernels may just have ended
+                peaks.append(
+                    1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+                )
+        return max(peaks)
 
 
 def cpu_seconds(pids):

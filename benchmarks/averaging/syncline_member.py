@@ -14,7 +14,7 @@ from threading import Thread
 
 import syncline
 from syncline.launch.cli.heap import tune_heap
-from syncline.protocol.kernels import loader
+from syncline.runtime import kernel_loader
 
 from .member import Worker, obey, release_memory
 
@@ -23,8 +23,9 @@ class Shard:
     def __init__(self):
         tune_heap()
 
-    def open(self, rank, count, shards, addresses, port, directory, key, **_):
-        loader.prepare(count, wait=True)
+    def open(self, rank, count, shards, addresses, port, directory, key, cold, **_):
+        if not cold:
+            kernel_loader.prepare(count, wait=True)
         role = {"leader": f"tcp://{addresses[0]}:{port}"} if rank else {"shards": shards}
         settings = {"bind": f"tcp://{addresses[rank]}:{port}", "key": key, "insecure": not key, **role}
         started = Future()
@@ -60,8 +61,9 @@ class SynclineWorker(Worker):
     def __init__(self):
         self.run = asyncio.new_event_loop().run_until_complete
 
-    def join(self, codec, addresses, port, key, **_):
-        loader.prepare(len(self.values), wait=True)
+    def join(self, codec, addresses, port, key, cold, **_):
+        if not cold:
+            kernel_loader.prepare(len(self.values), wait=True)
         self.stack = AsyncExitStack()
         connection = syncline.connect(f"tcp://{addresses[0]}:{port}", key=key)
         self.client = self.run(self.stack.enter_async_context(connection))

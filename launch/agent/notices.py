@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 
-NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGALRM, signal.SIGXCPU)
+from ...runtime.system import signals_named
+
+NOTICES = signals_named("SIGUSR1", "SIGUSR2", "SIGURG", "SIGALRM", "SIGXCPU")
 SHELL_NAMES = " ".join(number.name.removeprefix("SIG") for number in NOTICES)
 WITNESS_SECONDS = 0.5
 SAME_NOTICE_SECONDS = 1.0

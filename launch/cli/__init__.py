@@ -3,22 +3,43 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
 from ...protocol.errors import Error
 from ...runtime.events import LOG_VARIABLE, LogLine, tell_launcher
+from ...runtime.system import JOIN_INSTEAD, require_posix
 from ..terminal import complain
 from . import broker, demo, export, history, invite, rollback, run, status, stop
 from .process import check_stdout, unwinding_on_signals
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(demo.demo)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (run.check, broker.broker, status.status, run.logs, stop.stop, invite.invite, export.export):
-    app.command()(command)
+
+
+def _needing_posix(command: Callable[..., None], remedy: str = JOIN_INSTEAD) -> Callable[..., None]:
+    """Its flags and its help work everywhere."""
+
+    @wraps(command)
+    def checked(**flags: Any) -> None:
+        require_posix(f"`syncline {command.__name__}`", remedy)
+        command(**flags)
+
+    return checked
+
+
+app.command()(_needing_posix(demo.demo, "Run it on Linux, or in WSL."))
+app.command(context_settings={"allow_interspersed_args": False})(_needing_posix(run.run))
+app.command()(_needing_posix(run.check))
+app.command()(_needing_posix(broker.broker))
+app.command()(status.status)
+app.command()(_needing_posix(run.logs, "Run it on the machine that started the run."))
+app.command()(stop.stop)
+app.command()(invite.invite)
+app.command()(export.export)
 app.command()(history.history)
 app.command()(rollback.rollback)
 

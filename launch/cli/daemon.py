@@ -17,18 +17,26 @@ logger = logging.getLogger("syncline")
 
 # A worker costs a descriptor for each link, and the usual soft limit is 1,024.
 OPEN_FILES = 65_536
+_MACOS_OPEN_MAX = 10_240
 STANDING_SECONDS = 0.1  # a worker that has not been reported cannot stand in for a lost leader's shard
 
 
 def serve(broker: Broker, metrics: str | None) -> None:
     """Return after SIGTERM or a client's stop. SIGINT ends it as cleanly, in KeyboardInterrupt."""
     tune_heap()
+    _allow_open_files()
+    if asyncio.run(_serve(broker, metrics)) == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+def _allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    if asyncio.run(_serve(broker, metrics)) == signal.SIGINT:
-        raise KeyboardInterrupt
+        # Older macOS has no hard limit, and yet refuses more than its OPEN_MAX.
+        for limit in (wanted, max(soft, min(wanted, _MACOS_OPEN_MAX))):
+            with suppress(ValueError, OSError):
+                return resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 async def _serve(broker: Broker, metrics: str | None) -> signal.Signals | None:

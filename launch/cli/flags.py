@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ...protocol.errors import UsageError
+from ...runtime.system import ASK_INSTEAD, require_posix
 from ..hosts import slurm
 from ..hosts.hostfile import HostEntry, check_address, deal_workers, parse_hosts, read_hostfile
 from ..hosts.plan import SHUTDOWN_SECONDS, Plan
@@ -102,6 +103,7 @@ def hosts_to_search(flags: Flags) -> list[HostEntry]:
         return []
     if flags.broker is not None:
         raise UsageError("Give --broker or hosts to search, not both.")
+    require_posix("Searching hosts over ssh", ASK_INSTEAD)
     return [structs.replace(host, slots=0) for host in _listed_hosts(flags, in_slurm=False)]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...protocol.errors import StorageError, UsageError
 from ...runtime.storage.files import flush, flush_directory
+from ...runtime.system import replace_file
 
 
 def check_output(path: Path) -> None:
@@ -32,7 +33,7 @@ def replacing(path: Path, mode: int) -> Iterator[Path]:
                 unfinished.chmod(permissions)  # safetensors puts a private file of its own in its place
             with unfinished.open("rb+") as file:
                 flush(file.fileno())
-            unfinished.replace(final)
+            replace_file(unfinished, final)
         finally:
             unfinished.unlink(missing_ok=True)
         flush_directory(final.parent)

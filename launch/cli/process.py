@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...protocol.errors import Error
+from ...runtime.system import IS_WINDOWS, signals_named
 
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_ENDING_SIGNALS = signals_named("SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 class _Signalled(SystemExit):
@@ -21,7 +22,7 @@ class _Signalled(SystemExit):
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """Let `finally` blocks run before SIGTERM or SIGHUP ends the process, as they do for Ctrl-C."""
+    """Let `finally` blocks run before SIGTERM, SIGHUP or Ctrl-Break ends the process, as for Ctrl-C."""
 
     def unwind(number: int, _: object) -> None:
         for each in _ENDING_SIGNALS:  # a second one must not cut the cleaning short
@@ -57,6 +58,9 @@ def check_stdout() -> None:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a file of ours would take a closed one's place
         os.set_inheritable(spare, True)
     os.close(spare)
+    if IS_WINDOWS and isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.isatty():
+        # A console takes Unicode only through Python's own stream. Bytes would be read in its code page.
+        return sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(_Stdout(1, "w", closefd=False)),
         encoding=getattr(sys.stdout, "encoding", None),

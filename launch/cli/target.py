@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.errors import UsageError
+from ...runtime.system import ASK_INSTEAD, require_posix
 
 BrokerOption = Annotated[
     str | None,
@@ -47,6 +48,7 @@ def locate(broker: str | None, directory: Path | None) -> str:
 
     if found := named_broker(broker, directory) or find_broker(directory):
         return found
+    require_posix("Finding a run without --broker", ASK_INSTEAD)
     ended = [run.path for run in ([RunDirectory(directory)] if directory else newest_first()) if run.exists()]
     raise UsageError(
         f"No run is live: the one in {ended[0]} has ended. `syncline run --dir` resumes it."

@@ -1,10 +1,10 @@
 """A run's directory: its record, lock, key, invite and logs."""
 
-import fcntl
 import itertools
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +17,11 @@ from msgspec import Struct
 from ...protocol.errors import StorageError, UsageError
 from ...protocol.text import printable
 from ...runtime.storage.files import explained, flush_directory, write_atomically
+from ...runtime.system import ASK_INSTEAD, require_posix
 from ..hosts.hostfile import HostEntry
 
+if sys.platform != "win32":
+    import fcntl
 RUNS = Path(".syncline")
 FORMAT = 1
 STARTING_SECONDS = 10.0
@@ -198,6 +201,7 @@ class RunDirectory:
 
 def _is_held(lock: TextIO) -> bool:
     """If no launcher holds it, it is now shared until it is closed."""
+    require_posix("Reading a run's directory", ASK_INSTEAD)
     try:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:

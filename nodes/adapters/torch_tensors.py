@@ -49,7 +49,9 @@ class TorchOperations(Operations):
 
     def pick(self, floats: torch.Tensor, count: int) -> torch.Tensor:
         places = _positions(floats.numel(), count, floats.device)
-        return floats.view(-1).index_select(0, places) if floats.is_contiguous() else floats.take(places)
+        if floats.is_contiguous() or floats.is_mps:  # MPS lacks `take`, and so pays for a copy
+            return floats.reshape(-1).index_select(0, places)
+        return floats.take(places)
 
     def fetch(self, picked: torch.Tensor) -> Sample:
         values: Sample = picked.cpu().double().numpy()

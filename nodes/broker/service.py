@@ -44,6 +44,7 @@ from ...runtime.storage.journal import Spill
 from ...runtime.storage.reader_files import ReaderFiles
 from ...runtime.storage.store import Store
 from ...runtime.storage.writer import ThreadedDisk, Writer
+from ...runtime.system import JOIN_INSTEAD, require_posix
 from ...runtime.timers import Timers
 from .core import BrokerConfig, BrokerCore
 from .leader.keeping import KeepFlags
@@ -83,6 +84,7 @@ class Broker:
         keep: int | None = None,
         keep_every: int | None = None,
     ) -> None:
+        require_posix("syncline.Broker", JOIN_INSTEAD)
         require_text(directory=directory, bind=bind, key=key, leader=leader, advertise=advertise)
         check_tuning_switch()
         if "://" in str(directory):

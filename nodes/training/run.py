@@ -9,7 +9,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum, auto
-from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from ...protocol.errors import StateLostError, UnreachableError, UsageError
 from ...protocol.messages import Given
 from ...runtime.options import describe
 from ...runtime.ranks import world_size
+from ...runtime.system import monotonic
 from ..adapters.base import Adapter
 from ..worker.calls import Cancelled
 from ..worker.client import connect

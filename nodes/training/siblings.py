@@ -1,11 +1,11 @@
 """Runs that share a thread. While it waits in one of them, none of the others can push."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from itertools import count
 
+from ...runtime.system import at_fork
 from ..worker.core import HoldUp
 from ..worker.state import OpenState
 
@@ -14,7 +14,7 @@ _DOUBT_SECONDS = 3.0
 
 _all: "weakref.WeakValueDictionary[int, Sibling]" = weakref.WeakValueDictionary()
 _numbers = count()
-os.register_at_fork(after_in_child=_all.clear)  # a child keeps the thread's id, but none of its runs
+at_fork(after_in_child=_all.clear)  # a child keeps the thread's id, but none of its runs
 
 
 class Sibling:

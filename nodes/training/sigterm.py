@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
+from ...runtime.system import at_fork, signal_main_thread
+
 PATIENCE_SECONDS = 5.0  # for the next step and its push. An agent that has lost its launcher allows 8
 
 _listeners: "weakref.WeakSet[Sigterm]" = weakref.WeakSet()
@@ -59,7 +61,7 @@ def _lose_patience() -> None:
     """Only the main thread can give the signal its default back."""
     global _is_overdue
     _is_overdue = True
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal_main_thread(signal.SIGTERM)
 
 
 def _die() -> NoReturn:
@@ -86,4 +88,4 @@ def _forget_in_child() -> None:
     _stop_handling()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+at_fork(after_in_child=_forget_in_child)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 
 from ...protocol.errors import Error, RefusedError, UsageError
 from ...protocol.messages import Occasion
+from ...runtime.system import monotonic
 from ..adapters.base import Adapter, Arrays
 from ..worker.calls import Cancelled, Steps
 from ..worker.state import OpenState

@@ -6,11 +6,10 @@ import math
 import os
 import socket
 import threading
-import time
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ...protocol.claim import Claim
@@ -23,6 +22,7 @@ from ...runtime.net.locator import Locator
 from ...runtime.net.tcp import check_tuning_switch
 from ...runtime.ranks import rank
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.system import DEAF_SECONDS, at_fork, monotonic
 from ...runtime.timers import Timers
 from .calls import Call, Steps
 from .copier import Copier, copies_folder
@@ -62,7 +62,7 @@ class _SharedThread:
 
 
 _shared = _SharedThread()
-os.register_at_fork(after_in_child=_shared.reset)
+at_fork(after_in_child=_shared.reset)
 
 
 class ClientThread:
@@ -91,7 +91,7 @@ class ClientThread:
         self._hello = Hello(PROTOCOL, name=f"rank {rank()} on {machine}", rank=rank(), host=machine, run=run)
         self._hello.claim = claim
         self._hello.operator = operator
-        self._stopwatch = Stopwatch(time.monotonic, "compute")
+        self._stopwatch = Stopwatch(monotonic, "compute")
         self.timers = Timers(self._stopwatch)
         self._thread: LoopThread | None = None
         self._core: WorkerCore | None = None
@@ -190,7 +190,9 @@ class ClientThread:
         self._require_running()
         try:
             self._submit(call)
-            ended.get()
+            while not outcome:
+                with suppress(Empty):
+                    ended.get(timeout=DEAF_SECONDS)
         except BaseException:
             while not outcome and not self._finished.done():
                 with suppress(BaseException):  # a second interrupt; cancelling takes only a moment

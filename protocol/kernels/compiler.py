@@ -1,28 +1,82 @@
-"""Compiles the numba kernels for one dtype, and gives them the calls of the numpy form."""
+"""Compiles the numba kernels, and gives them the calls of the numpy form."""
 
-import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite.binding import get_host_cpu_name
+from numba.core import event
 
 from ..scratch import Array, scratch
-from . import fused
+from . import NAMES, fused
 from .plain import BLOCK, SPARSE_BLOCK, TERMS, sorting_network, sparse_fields
 from .vectors import OPTIONS
 
+# numba notices edits only to the file that a function claims to be from, so they show in its name.
+_SOURCE = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
-def compile_kernels(dtype: str) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each kernel with its name, as it becomes ready."""
+Kernel = Callable[..., Any]
+
+
+def compile_kernels(dtype: str) -> Iterator[tuple[str, Kernel]]:
+    """Each kernel with its name, and with no cache."""
+    for name in NAMES:
+        yield name, compile_kernel(name, dtype, None)
+
+
+def compile_kernel(name: str, dtype: str, anchor: Path | None) -> Kernel:
+    """`anchor` is an empty file, beside which numba keeps its cache as if that were the source."""
+    function = _named(name, dtype, anchor)
+    try:
+        return _jit(function, name, dtype, cache=bool(anchor))
+    except Exception:
+        if not anchor:
+            raise
+        numba.njit(cache=True)(function).recompile()  # this forgets what was cached, which may be damaged
+        return _jit(function, name, dtype, cache=True)
+
+
+def cached_kernel(name: str, dtype: str, anchor: Path) -> Kernel | None:
+    """Compiles nothing. None if the cache lacks it, or has it damaged, or for another CPU or numba."""
+    function = _named(name, dtype, anchor)
+    with suppress(Exception), event.install_listener("numba:compile", _Veto(function)):
+        return _jit(function, name, dtype, cache=True)
+    return None
+
+
+class _Veto(event.Listener):  # type: ignore[misc]
+    """Stops numba where it would begin to compile one function."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func is self._function:
+            raise LookupError("it is not in the cache")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+def _named(name: str, dtype: str, anchor: Path | None) -> FunctionType:
+    # numba names cache files after the function. With one signature to a file, processes that compile at
+    # the same time cannot mix their entries up.
+    kernel = getattr(fused, name)
+    code = kernel.__code__.replace(co_filename=str(anchor)) if anchor else kernel.__code__
+    named = FunctionType(code, kernel.__globals__)
+    named.__qualname__ += f"_{dtype}_{_SOURCE:08x}"
+    return named
+
+
+def _jit(function: FunctionType, name: str, dtype: str, cache: bool) -> Kernel:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    for name, signature in _signatures(dtype).items():
-        yield name, _adapted(name, _compile(getattr(fused, name), dtype, signature), dtype)
+    loop = numba.njit(_signatures(dtype)[name], nogil=True, cache=cache, **OPTIONS)(function)
+    return _adapted(name, loop, dtype)
 
 
 def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
@@ -57,37 +111,7 @@ def _signatures(dtype: str) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def cache_marker(dtype: str) -> Path | None:
-    """A file beside numba's cache, named after all that would outdate it. None if there can be no cache."""
-    try:
-        probe = numba.njit(cache=True)(_named(fused.add, dtype))
-        facts = numba.__version__, sys.version, get_host_cpu_name(), Path(fused.__file__).stat().st_mtime
-        return Path(
-            probe.stats.cache_path, f"{probe.py_func.__qualname__}_{zlib.crc32(repr(facts).encode()):08x}"
-        )
-    except Exception:
-        return None
-
-
-def _named(kernel: Callable[..., Any], dtype: str) -> FunctionType:
-    # numba names cache files after the function, and notices edits to the function's own file only. With
-    # one signature to a file, processes that compile at the same time cannot mix their entries up either.
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    named = FunctionType(kernel.__code__, kernel.__globals__)
-    named.__qualname__ += f"_{dtype}_{zlib.crc32(source):08x}"
-    return named
-
-
-def _compile(kernel: Callable[..., Any], dtype: str, signature: tuple[Any, ...]) -> Any:
-    named = _named(kernel, dtype)
-    try:
-        return numba.njit(signature, nogil=True, cache=True, **OPTIONS)(named)
-    except Exception:
-        # The cache is damaged, full, or has nowhere to go. Any other fault comes up again here.
-        return numba.njit(signature, nogil=True, **OPTIONS)(named)
-
-
-def _adapted(name: str, loop: Callable[..., Any], dtype: str) -> Callable[..., Any]:
+def _adapted(name: str, loop: Kernel, dtype: str) -> Kernel:
     """Supply the views and work arrays that some loops cannot make for themselves."""
     nothing = np.empty(0, dtype)
 

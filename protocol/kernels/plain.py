@@ -171,15 +171,15 @@ def _read_codes(bits: int, data: Array, count: int, out: Array) -> Array:
         for field in range(8 // bits):
             np.left_shift(words, 8 - bits * (field + 1), fields[:, field])
         np.right_shift(codes, 8 - bits, codes)
-    out[:] = codes
-    _dequantize(out.reshape(blocks, BLOCK), levels, data[: 4 * blocks].view(np.float32))
+    _dequantize(codes, out.reshape(blocks, BLOCK), levels, data[: 4 * blocks].view(np.float32))
     return out[:count]
 
 
 @np.errstate(under="ignore")
-def _dequantize(rows: Array, levels: int, scales: Array) -> None:
+def _dequantize(codes: Array, rows: Array, levels: int, scales: Array) -> None:
+    """Fill `rows` from as many codes, which it may change."""
     # No encoder writes the lowest code. Reading it as its neighbour keeps the scale a true bound.
-    rows.clip(-levels, levels, rows)
+    rows[:] = codes.clip(-levels, levels, codes).reshape(rows.shape)
     rows *= 1 / levels
     rows *= scales.astype(rows.dtype)[:, None]
 
@@ -211,9 +211,10 @@ def select(values: Array, keep: int, data: Array) -> None:
 
 def scatter(data: Array, keep: int, out: Array) -> None:
     scales, indices, codes = sparse_fields(data, len(out))
-    kept = np.zeros(len(scales) * keep, out.dtype)
-    kept[: len(codes)] = codes
-    _dequantize(kept.reshape(-1, keep), 127, scales)
+    padded = np.zeros(len(scales) * keep, np.int8)
+    padded[: len(codes)] = codes
+    kept = np.empty(len(padded), out.dtype)
+    _dequantize(padded, kept.reshape(-1, keep), 127, scales)
     out[:] = 0
     for block in range(len(scales)):
         slots = slice(block * keep, min((block + 1) * keep, len(codes)))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..system import at_fork
 from .descriptors import Descriptor, describe, is_open, open_descriptors
 from .sockets import Context
 
@@ -68,4 +69,4 @@ def _let_go() -> None:
         os.close(number)
 
 
-os.register_at_fork(before=_binding.acquire, after_in_parent=_binding.release, after_in_child=_let_go)
+at_fork(before=_binding.acquire, after_in_parent=_binding.release, after_in_child=_let_go)

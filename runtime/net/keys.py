@@ -17,6 +17,7 @@ import zmq
 from zmq.utils import z85
 
 from ...protocol.errors import UsageError
+from ..system import is_shared, require_posix
 from ..text_files import read_text
 from .addresses import may_hold_a_key, normal_address
 
@@ -156,7 +157,7 @@ def _read_key_file(path: str | os.PathLike[str]) -> Keys | Credentials:
     if _is_invite(text := _read(path, "key file")):
         return _parse_invite(text, f"The invite in {path}")[1]
     keys = Keys.from_text(text, str(path))
-    if os.stat(path).st_mode & 0o077:
+    if is_shared(path):
         logger.warning(
             "Other users may be able to read the key file. Run: chmod 600 %s "
             "(on a disk without permissions, such as exFAT, mount it with umask=077)",
@@ -220,13 +221,15 @@ def parse_target(text: str | os.PathLike[str], key: str | os.PathLike[str] | Key
         target = Target(*_parse_invite(text, "The invite"))
     elif may_be_path and os.path.exists(text) and not (":" in text and os.path.isdir(text)):
         target = _read_target(text)
-    elif may_be_path and (":" not in text or "/" in text.rstrip("/")) and _can_be_named(text):
+    elif may_be_path and (":" not in text or re.search(r"[/\\]", text.rstrip("/"))) and _can_be_named(text):
         raise UsageError(
             f"Cannot read the invite {os.path.abspath(text)}: there is no such file. "
             "Give its full path, or an address with a port, such as HOST:7700."
         )
     else:
         target = Target(normal_address(text))
+    if target.address.startswith("ipc://"):
+        require_posix("An ipc:// address", "Start the run with --port, or bind the broker to tcp://.")
     if not key or target.credentials:
         return target
     return Target(target.address, key.credentials if isinstance(key, Keys) else load_credentials(key))

@@ -2,7 +2,6 @@
 
 import _thread
 import errno
-import fcntl
 import os
 import shutil
 import sys
@@ -12,6 +11,8 @@ from pathlib import Path
 
 from ...protocol.errors import StorageError
 
+if sys.platform != "win32":
+    import fcntl
 UNFINISHED = ".unfinished"
 RESTORE = "Restore the directory from a copy, or move it aside to start afresh."
 _SLOW_CLOSE_BYTES = 4 << 20
@@ -58,12 +59,21 @@ class File:
 def flush(descriptor: int) -> None:
     """Make a file's bytes and length durable."""
     if sys.platform == "darwin":
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # its fsync stops at the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # its fsync stops at the drive's cache
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+            os.fsync(descriptor)  # all that this file system offers
+    elif sys.platform == "win32":
+        os.fsync(descriptor)
     else:
         os.fdatasync(descriptor)
 
 
 def flush_directory(directory: Path) -> None:
+    if sys.platform == "win32":
+        return  # it cannot open one
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,8 +1,8 @@
 """A broker's directory: a lock, a manifest, journal segments and a checkpoint. See docs/storage.md."""
 
-import fcntl
 import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -13,12 +13,15 @@ from typing import Annotated
 import msgspec
 
 from ...protocol.errors import StorageError
+from ..system import ASK_INSTEAD, at_fork, require_posix
 from .checkpoint import read_checkpoint, write_checkpoint
 from .disk import Checkpoint, Extent
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
 from .journal import Segment
 from .shelf import FileShelf
 
+if sys.platform != "win32":
+    import fcntl
 FORMAT = 5  # each only adds to the one before
 _MANIFEST = "store.json"
 _CHECKPOINT = "checkpoint.safetensors"
@@ -48,7 +51,7 @@ def _drop_inherited_locks() -> None:
         store._lock = None
 
 
-os.register_at_fork(after_in_child=_drop_inherited_locks)
+at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _in_use(directory: Path) -> StorageError:
@@ -100,6 +103,7 @@ class Store:
     def __init__(
         self, directory: str | os.PathLike[str], *, read_only: bool = False, must_exist: bool = False
     ) -> None:
+        require_posix("Reading a broker's directory", ASK_INSTEAD)
         self.directory = Path(directory).absolute()
         self.segment = 0
         self._read_only = read_only

@@ -1,19 +1,11 @@
 import math
-import os
-import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from textwrap import dedent
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.numerics import buffer, each_dtype, encoded, fused, noise, using
+from support.numerics import buffer, each_dtype, encoded, noise, using
 
-from syncline.protocol import kernels
 from syncline.protocol.codecs import CODECS, Q4, TopK
 from syncline.runtime.rules import RULES, DiLoCo, FedAdam, Mean, Sum, TrimmedMean
 
@@ -168,81 +160,3 @@ def test_a_fused_kernel_given_too_few_bytes_reads_zeros_and_not_its_neighbours()
     with using("numba"):
         Q4().decode(encoded(Q4(), values)[:32], values)
     assert not values.any()
-
-
-def run_python(script, cwd=None, **environment):
-    command = [sys.executable, "-X", "faulthandler", "-c", dedent(script)]
-    done = subprocess.run(command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split(), done.stderr
-
-
-def test_numba_loads_only_for_a_large_state_and_float64_only_when_used():
-    fused(4), fused(8)  # fills the cache
-    script = """
-        import sys
-        from syncline.protocol import kernels
-        from syncline.protocol.kernels import loader
-        loader.prepare(1000, wait=True)
-        print("numba" in sys.modules)
-        loader.prepare(10**7, wait=True)
-        print(len(kernels.forms[4].follow.stats.cache_hits), kernels.forms[8] is not kernels.plain)
-        loader.prepare(10**7, [8], wait=True)
-        print(len(kernels.forms[8].follow.stats.cache_hits))
-    """
-    assert run_python(script) == (["False", "1", "False", "1"], "")
-
-
-def test_on_a_cold_machine_one_process_compiles_and_the_others_read_its_cache(tmp_path):
-    script = """
-        from syncline.protocol import kernels
-        from syncline.protocol.kernels import loader
-        loader.prepare(10**7, wait=True)
-        stats = kernels.forms[4].follow.stats
-        print(len(stats.cache_hits), len(stats.cache_misses))
-    """
-    with ThreadPoolExecutor(3) as pool:
-        runs = [pool.submit(run_python, script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
-    assert sorted(run.result()[0] for run in runs) == [["0", "1"], ["1", "0"], ["1", "0"]]
-
-
-@pytest.mark.parametrize(
-    "sabotage, warning",
-    [("sys.modules['numba'] = None", ""), ("sys.modules['llvmlite.binding'] = None", "slower numpy kernels")],
-)
-def test_the_numpy_form_serves_if_numba_is_missing_or_broken(sabotage, warning):
-    printed, logged = run_python(f"""
-        import sys
-        {sabotage}
-        from syncline.protocol import kernels
-        from syncline.protocol.kernels import loader
-        loader.prepare(10**7, [4, 8], wait=True)
-        print(kernels.forms[4] is kernels.forms[8] is kernels.plain)
-    """)
-    assert printed == ["True"]
-    assert warning in logged and bool(logged) == bool(warning)
-
-
-def test_a_process_can_fork_and_exit_in_mid_compilation_with_nowhere_to_cache(tmp_path):
-    package = tmp_path / "protocol"
-    shutil.copytree(Path(kernels.__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = package / "kernels" / "__pycache__"
-    blocked.touch()  # a file in the way stops root too
-    script = """
-        import atexit, os, time, warnings
-        atexit.register(lambda: print(kernels.forms[4].add_middle is kernels.plain.add_middle))
-        from protocol import kernels
-        from protocol.kernels import loader
-        loader.prepare(10**7)
-        while kernels.forms[4] is kernels.plain and loader._loaders[4].is_alive():
-            time.sleep(0.01)
-        time.sleep(0.02)
-        warnings.simplefilter("ignore", DeprecationWarning)
-        if os.fork() == 0:
-            from numba.core.compiler_lock import global_compiler_lock
-            os._exit(0 if global_compiler_lock._lock.acquire(blocking=False) else 1)
-        print(os.wait()[1], kernels.forms[4] is kernels.plain)
-    """
-    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    assert run_python(script, cwd=tmp_path, **nowhere) == (["0", "False", "True"], "")
-    assert not list(tmp_path.rglob("*.nbi"))

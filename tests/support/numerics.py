@@ -10,8 +10,9 @@ import pytest
 
 from support import ROOT
 from syncline.protocol import kernels
-from syncline.protocol.kernels import loader, plain
+from syncline.protocol.kernels import NAMES, plain
 from syncline.runtime.blas import one_blas_thread
+from syncline.runtime.kernel_cache import find_cache
 
 CHUNK = 131_072
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -19,15 +20,14 @@ each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 @cache
 def fused(itemsize):
-    from syncline.protocol.kernels.compiler import compile_kernels
+    from syncline.protocol.kernels.compiler import compile_kernel
 
-    return SimpleNamespace(**dict(compile_kernels(f"f{itemsize}")))
+    anchor = find_cache().anchor
+    return SimpleNamespace(**{name: compile_kernel(name, f"f{itemsize}", anchor) for name in NAMES})
 
 
 @contextmanager
 def using(form):
-    for thread in list(loader._loaders.values()):
-        thread.join()  # or it would swap the form back
     with patch.dict(kernels.forms, {size: fused(size) if form == "numba" else plain for size in (4, 8)}):
         yield
 
