@@ -2,6 +2,7 @@
 
     python benchmarks/round.py gloo q4 --rate 1gbit
     python benchmarks/round.py gloo raw q4 q2 --rate 100mbit --shards 4 --directories
+    python benchmarks/round.py gloo q4 --rate 1gbit --shards 4 --cold
     python benchmarks/round.py gloo raw --size 4kB --rounds 200
     python benchmarks/round.py raw q4 --rate 1gbit --baseline ../release/.venv/bin/python
 
@@ -36,8 +37,9 @@ def parse_arguments():
     add("--key", action="store_true", help="encrypt syncline's traffic")
     add("--cubic", action="store_true", help="use CUBIC, whatever this machine's TCP defaults to")
     add("--size", default="25MB")
-    add("--rounds", type=int, default=5, help="timed rounds; the median is shown")
-    add("--warm-up", type=int, default=2, metavar="ROUNDS")
+    add("--cold", action="store_true", help="start each host with no compiled kernels, and show the mean")
+    add("--rounds", type=int, help="timed rounds; the median is shown (default: 5, or 30 with --cold)")
+    add("--warm-up", type=int, metavar="ROUNDS", help="(default: 2, or none with --cold)")
     add("--cpu", action="store_true", help="show each process's CPU time in a round")
     add("--timers", action="store_true", help="show syncline's time in each phase of a round")
     add("--wrap", default="", metavar="COMMAND", help="as in 'py-spy record -o $PWD/{name}.svg --'")
@@ -49,6 +51,12 @@ def parse_arguments():
     )
     add("--turns", type=int, default=4, help="with --baseline: how often each side takes its rounds")
     options = parser.parse_args()
+    if options.cold and (options.warm_up or options.baseline):
+        parser.error("--cold times the first rounds of this checkout. Leave out --warm-up and --baseline.")
+    if options.rounds is None:
+        options.rounds = 30 if options.cold else 5
+    if options.warm_up is None:
+        options.warm_up = 0 if options.cold else 2
     try:
         options.size = parse_size(options.size)
         if options.rate:
@@ -68,13 +76,19 @@ def parse_arguments():
     return options
 
 
+def seconds_of(result, options):
+    """A median would hide the few slow rounds of a cold start."""
+    return statistics.fmean(result.times) if options.cold else result.seconds
+
+
 def show(result, gloo_seconds, options):
     case = result.case
+    seconds = seconds_of(result, options)
     row = ROW.format(
         SYSTEMS[case.system].label,
-        show_ms(result.seconds),
+        show_ms(seconds),
         f"{show_ms(min(result.times))}–{show_ms(max(result.times))}",
-        f"{gloo_seconds / result.seconds:.2f}" if gloo_seconds else "–",
+        f"{gloo_seconds / seconds:.2f}" if gloo_seconds else "–",
         show_ms(case.wire_seconds()),
         show_size(result.wire_bytes),
         f"{result.wire_bytes / case.wire_bytes():.1%}",
@@ -99,11 +113,11 @@ def show_parts(title, seconds):
 def compare_systems(cases, options):
     print(ROW.format(*HEADINGS), flush=True)
     gloo_seconds = None
-    with Bench(shlex.split(options.wrap)) as bench:
+    with Bench(shlex.split(options.wrap), cold=options.cold) as bench:
         for case in cases:
             result = bench.measure(case, options.rounds, options.warm_up)
             if case.system == "gloo":
-                gloo_seconds = result.seconds
+                gloo_seconds = seconds_of(result, options)
             show(result, gloo_seconds, options)
 
 
@@ -135,6 +149,7 @@ def main():
         + ", directories" * options.directories
         + ", encrypted" * options.key
         + ", CUBIC" * options.cubic
+        + f", cold: the mean of the first {options.rounds} rounds" * options.cold
     )
     setting = (options.rate, options.round_trip, options.hosts, options.size, options.cubic)
     cases = [

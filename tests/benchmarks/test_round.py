@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from averaging.bench import Bench, Case, WrongResult, check_wire_bytes
@@ -30,6 +31,18 @@ def test_a_round_is_timed_beside_gloo_on_a_shaped_and_delayed_link(namespaces):
     # 1 MB each way at 100 Mbit/s takes 84 ms with headers, of which the bucket can spare 6.
     assert gloo[3] == "83.6"
     assert float(gloo[0]) > 70
+
+
+def test_on_a_cold_bench_each_host_has_a_cache_of_its_own_that_nothing_has_filled(namespaces, monkeypatch):
+    def look(bench, case, numbers):
+        caches.extend(sorted(path.name for path in Path(bench._caches).iterdir()))
+        assert not list(Path(bench._caches).rglob("adam-f4"))
+
+    caches = []
+    monkeypatch.setattr(Bench, "_check", look)
+    with Bench(cold=True) as bench:
+        assert len(bench.measure(Case("q4", hosts=2, size=2_400_000), rounds=3, warm_up=0).times) == 3
+    assert caches == ["0", "1"]
 
 
 def test_a_baseline_runs_under_its_own_interpreter_in_turns_and_gives_a_ratio(namespaces, tmp_path):
