@@ -22,7 +22,7 @@ class KernelCache(NamedTuple):
 
     @property
     def anchor(self) -> Path:
-        return self.folder / "fused.py"
+        return self.folder / "anchor"
 
     @property
     def lock(self) -> Path:

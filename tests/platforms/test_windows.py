@@ -17,6 +17,8 @@ from support import ROOT
 from support.launching import brokers_of, launched, running
 from support.needs import need
 
+pytestmark = pytest.mark.timeout(600)  # several Pythons start in turn, each slowly
+
 HERE = Path(__file__).parent
 HOME = ROOT / ".windows"
 LIBRARIES = HOME / "wine/usr/lib/x86_64-linux-gnu"

@@ -38,7 +38,7 @@ def train(model, momentum, steps):
                 print(f"{SYSTEM} has version {run.version} {'for now' if steps else 'again'}", flush=True)
             if step == steps or run.stopping:
                 break
-            time.sleep(0.05)
+            time.sleep(0.1)
     return restored, run.version
 
 
