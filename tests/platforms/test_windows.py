@@ -12,10 +12,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
 from support import ROOT
 from support.launching import brokers_of, launched, running
 from support.needs import need
+
+from syncline.nodes.copies import copies_in, parse_copy
 
 pytestmark = pytest.mark.timeout(600)  # several Pythons start in turn, each slowly
 
@@ -108,8 +109,8 @@ def test_a_windows_worker_joins_with_keys_outlives_the_broker_and_ends_with_the_
         assert not re.search("differs from the broker's|Cannot|Traceback", output)
         (ending,) = re.findall(r"ends at \d+ with (\w+)", output)
         assert ending in run.finish()
-    syncline("export", "model", "--dir", copies, "-o", "model.safetensors")
-    assert hashlib.sha256(load_file("model.safetensors")["w"]).hexdigest() == ending
+    (copy,) = copies_in(Path("copies"))
+    assert hashlib.sha256(parse_copy(copy.read_bytes(), copy).snapshot()["w"]).hexdigest() == ending
 
 
 REFUSED = [
