@@ -12,8 +12,8 @@ from .cgroups import cgroups
 if sys.platform != "win32":
     import resource
 _PROC = Path("/proc")
-# What numba takes once it has compiled every kernel. Most of its libraries are mapped but never read.
-_KERNELS_RESIDENT_BYTES = 110 << 20
+# What numba takes, here and in the helper that compiles. Most of its libraries are mapped but never read.
+_KERNELS_RESIDENT_BYTES = 150 << 20
 _KERNELS_MAPPED_BYTES = 300 << 20
 _UNTOUCHED_BYTES = 64 << 20  # address space for threads' stacks, and for what malloc maps ahead
 

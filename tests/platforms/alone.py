@@ -83,8 +83,8 @@ def waits():
             host.post(host.call_at, when, lambda when=when: look(when))
         while len(early) < 20:
             time.sleep(0.01)
-        host.post(host.call_at, host.now() + 0.2, lambda: signal.raise_signal(signal.SIGINT))
         try:
+            host.post(host.call_at, host.now() + 0.2, lambda: signal.raise_signal(signal.SIGINT))
             thread.block(thread.core.links.connected())
         except KeyboardInterrupt:
             thread.close().result()
