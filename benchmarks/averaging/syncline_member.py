@@ -70,6 +70,8 @@ class SynclineWorker(Worker):
         # Zeros from one worker: the others fetch version 0 instead of racing to make it.
         init = None if self.rank else {"w": self.values}
         self.state = self.run(self.client.open("round", init, rule="mean", codec=codec, workers=self.hosts))
+        if self.rank:  # as `join` does, or the first round would download it
+            self.run(self.state.load_base({"w": self.values}))
 
     def go(self, start):
         async def timed():  # a user's event loop is already running
