@@ -12,13 +12,16 @@ from .adapters.detect import load_into
 class Snapshot(Mapping[str, Array]):
     """A mapping of name to read-only array. A tied tensor appears under each of its names."""
 
-    def __init__(self, _arrays: dict[str, Array], _version: int, _weight: float) -> None:
+    def __init__(
+        self, _arrays: dict[str, Array], _version: int, _weight: float, _definition: Definition | None = None
+    ) -> None:
         for array in _arrays.values():
             array.flags.writeable = False
         # A view of a read-only array cannot be made writable again.
         self._arrays = {name: array.view() for name, array in _arrays.items()}
         self._version = _version
         self._weight = _weight
+        self._definition = _definition  # for `export`
 
     @property
     def version(self) -> int:
@@ -56,7 +59,7 @@ def snapshot_of(
         }
     arrays = with_complex(arrays, definition)
     tied = {alias: arrays[name] for alias, name in definition.aliases.items()}
-    return Snapshot(arrays | tied, version, weight)
+    return Snapshot(arrays | tied, version, weight, definition)
 
 
 def with_complex(arrays: dict[str, Array], definition: Definition) -> dict[str, Array]:

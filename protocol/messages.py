@@ -9,6 +9,7 @@ from .batches import Batches, Place, Stretches
 from .claim import Claim
 from .history import HistoryRows, Values
 from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
+from .pretrained import MOST_PRETRAINED_BYTES
 from .status import Status
 
 PROTOCOL = 1
@@ -119,6 +120,8 @@ class Definition(Struct):
     aliases: dict[str, str] = {}
     complex: list[str] = []  # tensors whose last axis is the two parts of a complex number
     tiled: bool = False  # the creator may ask for it, and the leader sets it if the rule needs tiles
+    # The creator's `Pretrained`, encoded. It holds paths and releases, so workers need not agree on it.
+    pretrained: Annotated[bytes, Meta(max_length=MOST_PRETRAINED_BYTES)] | UnsetType = UNSET
 
     def layout(self, shards: int) -> Layout:
         return Layout(self.tensors, shards, self.tiled)

@@ -1,6 +1,8 @@
 """`syncline export`."""
 
 import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +16,7 @@ from .target import TIMEOUT, BrokerOption, KeyOption, TimeoutOption, named_broke
 
 if TYPE_CHECKING:
     from ...nodes.snapshot import Snapshot
+    from ...protocol.layout import Array
     from ..run.finding import Query
 
 
@@ -25,7 +28,12 @@ StateArgument = Annotated[
 
 def export(
     state: StateArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The file to write, or a FOLDER/ for from_pretrained."
+        ),
+    ],
     broker: BrokerOption = None,
     directories: Annotated[
         list[Path] | None,
@@ -49,6 +57,13 @@ def export(
             "--version", min=0, max=LAST_VERSION, metavar="VERSION", help="A kept one; `status` lists them."
         ),
     ] = None,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Write a folder for from_pretrained, whatever -o looks like.")
+    ] = False,
+    base: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="For that folder: a saved model with the frozen tensors."),
+    ] = None,
 ) -> None:
     """Write a version of a state as safetensors, from its broker or from what survives of its run."""
     import asyncio
@@ -56,9 +71,10 @@ def export(
     from ..run.directory import RunDirectory, find_broker, find_run
     from ..run.finding import Query, read_live_run
     from .flags import Flags, hosts_to_search
-    from .output import check_output
 
-    check_output(output)
+    path = Path(output)
+    as_folder = pretrained or str(output).endswith(("/", os.sep)) or os.path.isdir(path)
+    _check(path, as_folder, base)
     listed = hosts_to_search(Flags(hosts=hosts, hostfile=hostfile, ssh_config=ssh_config, broker=broker))
     query = Query(state, listed, str(ssh_config) if ssh_config else None, model_id, version)
     directory = directories[0] if directories else None
@@ -78,9 +94,27 @@ def export(
             f"Only version {snapshot.version} of {state!r} was found, and kept ones need all stores. "
             "Bring those back, or leave out --version."
         )
-    _save(snapshot, state, output)
-    size = show_bytes(output.stat().st_size)
+    if as_folder:
+        path = _save_folder(snapshot, state, path, base)
+    else:
+        # A tied tensor is written under each of its names, which is what a strict load_state_dict needs.
+        _save(snapshot, snapshot, state, path)
+    size = show_bytes(path.stat().st_size)
     print(printable(f"wrote version {snapshot.version} of {state!r} to {output} ({size})"))
+
+
+def _check(output: Path, as_folder: bool, base: Path | None) -> None:
+    from .output import check_folder, check_output
+
+    (check_folder if as_folder else check_output)(output)
+    if base is None:
+        return
+    if not as_folder:
+        raise UsageError("--base is for a folder that from_pretrained loads. End -o with /, or leave it out.")
+    if not any(base.glob("*.safetensors")):
+        raise UsageError(f"{base} has no *.safetensors. Give --base a folder that save_pretrained wrote.")
+    if os.path.realpath(base) == os.path.realpath(output):
+        raise UsageError(f"That would overwrite the base model in {base}. Give -o another folder.")
 
 
 async def _pull(query: "Query", address: str, key: Path | None, timeout: float) -> "Snapshot":
@@ -120,18 +154,31 @@ def _read(query: "Query", directories: list[Path]) -> "Snapshot":
     return read_stores(directories, query, directories[0])
 
 
-def _save(snapshot: "Snapshot", name: str, path: Path) -> None:
+def _save_folder(snapshot: "Snapshot", name: str, folder: Path, base: Path | None) -> Path:
+    """Returns the file of the weights."""
+    from .output import filling, replacing
+    from .pretrained import contents_of
+
+    contents = contents_of(snapshot, name, folder, base)
+    with filling(folder) as unfinished:
+        _save(contents.tensors, snapshot, name, unfinished / contents.weights_file)
+        for file, text in contents.texts.items():
+            with replacing(unfinished / file, 0o666) as new:
+                new.write_text(text, "utf-8")
+    return folder / contents.weights_file
+
+
+def _save(arrays: Mapping[str, "Array"], snapshot: "Snapshot", name: str, path: Path) -> None:
     import numpy as np
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     from .output import replacing
 
-    if "__metadata__" in snapshot:
+    if "__metadata__" in arrays:
         raise UsageError(f"State {name!r} has a tensor named __metadata__, which safetensors reserves.")
-    # safetensors scrambles any other order without an error. A tied tensor is written under each of its
-    # names, which is what a strict load_state_dict needs.
-    tensors = {tensor: np.asarray(array, order="C") for tensor, array in snapshot.items()}
+    # safetensors scrambles any other order without an error.
+    tensors = {tensor: np.asarray(array, order="C") for tensor, array in arrays.items()}
     for tensor, array in tensors.items():
         if array.dtype == np.complex128:
             tensors[tensor] = array.astype(np.complex64)

@@ -101,7 +101,7 @@ class Bridge(Adapter):
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         tensors = self.tensors()
         present = [name for name in self.frozen if name in tensors]
-        return {n: _fingerprint(self._values(n, tensors[n])) if check_frozen else None for n in present}
+        return {n: fingerprint_of(self._values(n, tensors[n])) if check_frozen else None for n in present}
 
     def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
         if not again:
@@ -207,6 +207,7 @@ def _is_bounded(values: NDArray[Any]) -> bool:
         return not (is_float(values) and values.size) or float(abs(values).max()) <= MAX_MAGNITUDE
 
 
-def _fingerprint(values: NDArray[Any]) -> str:
+def fingerprint_of(values: NDArray[Any]) -> str:
+    """The same as that of a PyTorch tensor with these values."""
     digest = xxhash.xxh3_64(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     return f"{describe(values)} with hash {digest.hexdigest()}"

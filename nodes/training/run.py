@@ -18,6 +18,7 @@ from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ...runtime.system import monotonic
 from ..adapters.base import Adapter
+from ..adapters.pretrained import describe_pretrained
 from ..worker.calls import Cancelled
 from ..worker.client import connect
 from ..worker.core import Model
@@ -265,6 +266,7 @@ class Run:
             adapter.complex,
             tiled=settings.auto or settings.given.fragments > 1,
             fresh=settings.fresh,
+            pretrained=describe_pretrained(adapter),
         )
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
         defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}

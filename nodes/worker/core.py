@@ -9,6 +9,8 @@ from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
+
 from ...protocol import messages as m
 from ...protocol.errors import Error, LimitError, StateLostError, UnreachableError, UsageError
 from ...protocol.layout import Array, Tensor, as_array, require_same, specs_of
@@ -40,6 +42,7 @@ class Model:
     complex: list[str] = field(default_factory=list)
     tiled: bool = False
     fresh: bool = False  # it is to replace a state of that name
+    pretrained: bytes | None = None
 
 
 class HoldUp(NamedTuple):
@@ -122,8 +125,9 @@ class WorkerCore:
         digest = yield from self._calls.compute(self._lane, partial(fingerprint, tensors, arrays), elements)
         if isinstance(digest, Error):
             raise digest
+        pretrained = model.pretrained or UNSET
         return arrays, m.Definition(
-            specs, defaults, digest, model.frozen, model.aliases, model.complex, model.tiled
+            specs, defaults, digest, model.frozen, model.aliases, model.complex, model.tiled, pretrained
         )
 
     def _open(
