@@ -48,7 +48,11 @@ def render(status: Status, console: Console, *, timers: bool = False, live: bool
         parts.append(timer_table([("broker", status.timers), *shards]))
     for state in status.states:
         parts += [Text(), *_state(state, console, timers, live)]
-    if not status.states:
+    if status.transfers:
+        parts.append(Text())
+        for each in status.transfers[: LIVE_WORKERS if live else None]:
+            parts.append(_title(each.state, [each.worker, each.in_words()]))
+    elif not status.states:
         parts += [Text(), Text("No worker has opened a state yet.")]
     return Group(*parts)
 

@@ -10,10 +10,10 @@ from .claim import Claim
 from .history import HistoryRows, Values
 from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
 from .pretrained import MOST_PRETRAINED_BYTES
-from .status import Status
+from .status import Status, TransferStatus
 
 PROTOCOL = 1
-REVISION = 4  # rises when a release adds messages. A broker still serves workers of an earlier one.
+REVISION = 5  # rises when a release adds messages. A broker still serves workers of an earlier one.
 NO_VERSION = -1  # a state whose first values have not arrived, or a replica that holds no whole version
 SKETCH_VALUES = 16
 
@@ -279,6 +279,7 @@ class Opened(Request):
     weight: float
     rollback: Rollback | None = None  # the state's last
     retunings: Count = 0  # how often its rule or codec has been changed
+    digests: dict[Count, bytes] = {}  # of the PartDigests, at version 0, for a worker whose `init` differs
 
 
 class Versions(Request):
@@ -315,6 +316,7 @@ class Report(Tagged):
         list[Count], Meta(max_length=1024)
     ] = []  # from a worker: the shards it dials in vain
     holds: Annotated[list[Count], Meta(max_length=10_000)] = []  # from a worker: the states it has a copy of
+    transfers: Annotated[list[TransferStatus], Meta(max_length=16)] = []  # from a worker: the long ones
 
 
 class Announce(Tagged):
@@ -370,6 +372,7 @@ class Fetch(Request):
     have: Version
     rows: dict[Count, bytes] | None = None  # tensor -> sorted int64 indices
     kept: Count | None = None  # the version that is wanted, if not the newest
+    lacks: dict[Count, list[Count]] | None = None  # by shard: the only parts of version 0 that it needs
 
 
 class Fragment(Struct, array_like=True, frozen=True):
@@ -493,6 +496,47 @@ class Begin(Request):
     rollback: Rollback | None = None  # the last up to `version`
     error: str = ""  # for a kept version that cannot be served. Then nothing follows
     text: str = ""
+    size: Count = 0  # the bytes of data that follow from this shard, unless they are few
+
+
+# The first values of a large state
+
+
+class PartDigests(Tagged):
+    """The creator's digests of each shard's parts, for the leader."""
+
+    sender: Count
+    digests: dict[Count, bytes]
+
+
+class Unborn(Tagged):
+    """Says which state an Open is waiting for, so that its worker can supply a shard on its machine."""
+
+    request: Count
+    state: Count
+    tiled: bool
+
+
+class Stocked(Tagged):
+    """The digests of a shard's parts in a worker's `init`. The creator names its delta too."""
+
+    request: Count  # of its Open
+    state: Count
+    digests: bytes
+    near: bool  # the shard's address may be this machine's
+    sender: Count = 0
+    seq: Count = 0
+
+
+class Wanted(Tagged):
+    """Asks a worker that sent a Stocked to upload parts of the creator's delta."""
+
+    request: Count
+    state: Count
+    sender: Count
+    seq: Count
+    parts: list[Count]
+    held_bytes: Count  # of all that the shard has so far
 
 
 # Refilling a lost shard
@@ -753,6 +797,7 @@ Message = (
     | Vet | Open | Resume | Close | Finish | Blocked | Look | AskStatus | Stop
     | Done | Opened | Versions | StatusReply | Lost | Waiting | Notice | Report | Announce
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
+    | PartDigests | Unborn | Stocked | Wanted
     | Note | AskHistory | HistoryPage
     | Draw | Dealt
     | AskRollback | RollbackDone | RolledBack | Shelved | Checked

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+from .layout import Count
+from .units import show_bytes, show_duration
+
 
 class WorkerStatus(Struct):
     name: str  # "rank 1 on gpu-box"; chosen by the worker, so it is untrusted text
@@ -73,6 +76,24 @@ class ShardStatus(Struct):
     host: str = ""  # the machine on which the log places it, by its own name
 
 
+class TransferStatus(Struct):
+    """A long upload or download, as its worker last reported it. All of its text is that worker's."""
+
+    state: str
+    activity: str  # such as "downloading"
+    bytes: Count  # that have arrived
+    total_bytes: Count
+    bytes_per_second: Count
+    worker: str = ""
+
+    def in_words(self) -> str:
+        text = f"{self.activity}, {show_bytes(self.bytes)} of {show_bytes(self.total_bytes)}"
+        if not self.bytes_per_second:
+            return text
+        left = max(0, self.total_bytes - self.bytes) / self.bytes_per_second
+        return f"{text} at {show_bytes(self.bytes_per_second)}/s, about {show_duration(left)} left"
+
+
 class Status(Struct):
     uptime: float
     durable: bool
@@ -80,3 +101,4 @@ class Status(Struct):
     timers: dict[str, float]  # the leader's seconds per phase
     shards: list[ShardStatus]
     states: list[StateStatus]
+    transfers: list[TransferStatus] = []

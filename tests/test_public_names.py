@@ -91,6 +91,7 @@ def facts():
         status.ShardStatus,
         status.WorkerStatus,
         status.OutsizedStatus,
+        status.TransferStatus,
     ):
         found.update(f"`syncline status --json` has {struct.__name__}.{f}" for f in struct.__struct_fields__)
     return found

@@ -20,6 +20,7 @@ from ...protocol.messages import (
     Ping,
     Placed,
     Report,
+    Stocked,
     Upload,
     Welcome,
 )
@@ -241,6 +242,8 @@ class BrokerCore:
         self._beats += 1
         self._host.call_at(self._host.now() + self._greeting.liveness / BEATS, self._beat)
         self._admission.beat()
+        for collector in self.shard.collectors.values():
+            collector.beat()
         if self._beats % BEATS == 0:
             for state in self.shard.states.values():
                 state.drop_cache()
@@ -298,6 +301,9 @@ class BrokerCore:
         elif isinstance(message, Upload) and (peer.hello.link == "data" or message.parts == 1):
             _, seconds = self._host.stopwatch.timed(partial(self._stage, peer, message, frame))
             self._host.stopwatch.charge("apply", seconds)
+        elif isinstance(message, Stocked) and peer.hello.link == "data":
+            message.near &= peer.hello.host == self._config.machine
+            self.shard.collect(peer, message)
         elif peer.hello.link == "data":
             raise ProtocolError(f"A data link carries no {type(message).__name__}.")
         elif self.leader and peer.hello.link == "control":

@@ -104,14 +104,17 @@ class Base:
 
     def adopt(self, init: Mapping[str, Array], version: int) -> Steps[None]:
         """Take values that are known to be `version`."""
+        yield from self.take((yield from self.replica_of(init, version)))
 
+    def replica_of(self, init: Mapping[str, Array], version: int) -> Steps[Replica]:
         def copy() -> list[Array]:
             return [np.array(init[t.name], t.master, order="C").reshape(-1) for t in self._layout.tensors]
 
-        yield from self.take(self._transfers.replica((yield from self._compute(copy)), version))
+        return self._transfers.replica((yield from self._compute(copy)), version)
 
-    def download(self) -> Steps[None]:
-        yield from self._transfers.catch_up(replica := self._transfers.replica())
+    def download(self, begun: Replica | None = None) -> Steps[None]:
+        replica = begun or self._transfers.replica()
+        yield from self._transfers.catch_up(replica)
         yield from self.take(replica)
 
     def require(self) -> Steps[None]:

@@ -22,6 +22,7 @@ from .calls import Call, Cancelled, Steps, Turns
 from .links import Links
 from .push import fingerprint
 from .state import OpenState
+from .supplier import Supplier
 
 logger = logging.getLogger("syncline")
 
@@ -76,7 +77,7 @@ class WorkerCore:
     ) -> Steps[OpenState]:
         """`defaults` count only if this call creates the state."""
         wanted = to_wire(options)
-        arrays = None
+        arrays: dict[str, Array] = {}
         definition = None
         if model is not None:
             arrays, definition = yield from self._describe(name, model, wanted, to_wire(defaults))
@@ -84,25 +85,24 @@ class WorkerCore:
             layout = definition.layout(1)
             self.links.host.load_kernels(layout.traffic, layout.float_sizes)
         while True:
+            supplier = Supplier(self.links, name, arrays)
             state, opened = yield from self._open(
-                name, "worker", wanted, definition, fresh=bool(model and model.fresh)
+                name, "worker", wanted, definition, fresh=bool(model and model.fresh), supplier=supplier
             )
             try:
-                if arrays is not None and opened.version == m.NO_VERSION:
-                    yield from state.base.adopt(arrays, (yield from state.replace(arrays)))
-                elif (
-                    arrays
-                    and definition
-                    and (opened.version, opened.definition.digest) == (0, definition.digest)
-                ):
-                    yield from state.base.adopt(arrays, 0)
-                elif arrays or state.layout.nbytes <= _EAGER_BYTES or not state.settings.rule.linear:
+                if definition and opened.version == m.NO_VERSION:
+                    yield from state.create(arrays, supplier)
+                elif definition:
+                    yield from state.start_from(arrays, definition.digest, opened)
+                elif state.layout.nbytes <= _EAGER_BYTES or not state.settings.rule.linear:
                     yield from state.base.download()
+                yield from supplier.stop()
                 self.links.check()
                 self._close_dropped(name)
                 return state
             except Exception as error:
                 self.abandon(state)
+                yield from supplier.stop()
                 # While this creator was cut off, another may have taken its place.
                 if not (isinstance(error, StateLostError) and opened.version == m.NO_VERSION):
                     raise
@@ -138,6 +138,7 @@ class WorkerCore:
         definition: m.Definition | None,
         wait: bool = True,
         fresh: bool = False,
+        supplier: Supplier | None = None,
     ) -> Steps[tuple[OpenState, m.Opened]]:
         if not isinstance(name, str) or not name:
             raise UsageError(f"A state's name is a string such as 'model', not {name!r:.40}.")
@@ -153,10 +154,14 @@ class WorkerCore:
             if definition
             else f"Waiting for a worker to create state {name!r}, by opening it with `init`."
         )
+        if supplier:
+            supplier.begin(request)
         try:
             opened = yield from links.request(request, m.Opened, None, explanation)
         except Exception:
             links.control.send(m.Close(next(links.ids), request.sender))
+            if supplier:
+                yield from supplier.stop()
             raise
         state = self._states[request.sender] = OpenState(links, name, request.sender, role, opened)
         return state, opened

@@ -35,6 +35,7 @@ class Delta:
         self.receipt: Receipt | None = None
         self.on_commit: Callable[[Receipt], None] | None = None
         self.long_uploads: list[int] = []  # shards that acknowledge the last part
+        self.size = 0  # of its data
         self._first_seq = push.seq
         self._frames: dict[int, list[Frame]] = {}
         self._sent: dict[int, int] = {}
@@ -55,6 +56,7 @@ class Delta:
         If the data is `plain` numbers, `fill` is given neighbouring chunks as one piece.
         """
         push = self.push
+        self.size = sum(piece.size for own in pieces.values() for piece in own)
         uploads = []
         for shard, own in pieces.items():
             groups = batches(own, _LONGER_FRAMES) or [[]] * push.replace
@@ -96,6 +98,10 @@ class Delta:
                 if self.push.seq != self._first_seq:
                     frame = encode(structs.replace(decode(frame), seq=self.push.seq))
                 yield shard, frame
+
+    def sent_bytes(self) -> dict[int, int]:
+        """By shard: what the present link has been given."""
+        return {shard: sum(map(len, frames[: self._sent[shard]])) for shard, frames in self._frames.items()}
 
     def send_again(self, shards: Iterable[int] | None) -> None:
         self.announced = False

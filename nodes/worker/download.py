@@ -11,11 +11,13 @@ class Download(ABC):
 
     rows: dict[int, bytes] | None = None
     kept: int | None = None  # the version that is wanted, if not the newest
+    lacks: dict[int, list[int]] | None = None  # by shard, if it holds all other parts of version 0
 
     def __init__(self, shards: Iterable[int], version: int = NO_VERSION) -> None:
         self._held = dict.fromkeys(shards, version)
         self._part = dict.fromkeys(self._held, 0)  # of the version after the one held
-        self._begun: set[int] = set()
+        self._begun: dict[int, int] = {}  # with the size of each shard's answer
+        self.arrived_bytes = 0  # of those answers
         self.request: int | None = None  # None until it has been asked for on the present links
         self.answer: Begin | None = None
         self.completed_at = 0.0  # when it last was
@@ -34,7 +36,13 @@ class Download(ABC):
         # A shard that has missed an entry answers with an older version, until a ping gives it away.
         return set(self._held.values()) == {self.answer.version}
 
+    @property
+    def size(self) -> int:
+        """0 until every shard has begun to answer."""
+        return sum(self._begun.values()) if len(self._begun) == len(self._held) else 0
+
     def restart(self) -> None:
+        self.arrived_bytes = 0
         self.request = self.answer = None
         self._begun.clear()
 
@@ -44,11 +52,12 @@ class Download(ABC):
 
     def fetch(self, request: int, sender: int) -> Fetch:
         self.request = request
-        return Fetch(request, sender, self.version if self.kept is None else NO_VERSION, self.rows, self.kept)
+        have = self.version if self.kept is None else NO_VERSION
+        return Fetch(request, sender, have, self.rows, self.kept, self.lacks)
 
     def begin(self, shard: int, begin: Begin) -> None:
         self.answer = begin
-        self._begun.add(shard)
+        self._begun[shard] = begin.size
         if begin.whole:
             self._held[shard] = NO_VERSION
             self._part[shard] = 0
@@ -56,6 +65,7 @@ class Download(ABC):
     def accept(self, shard: int, patch: Patch) -> bool:
         """False if a frame went missing before this one."""
         assert self.answer
+        self.arrived_bytes += len(patch.data)
         held = self._held[shard]
         expected = (self.answer.version if held == NO_VERSION else held + 1, self._part[shard])
         if (patch.version, patch.part) == expected:

@@ -1,6 +1,6 @@
 """One opening of a state, as the links see it: the delta and the fetches in flight, resent as needed."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 from msgspec import structs
@@ -11,6 +11,7 @@ from ...protocol.errors import Error, error_named
 from .delta import Delta
 from .download import Download
 from .links import Links, state_lost
+from .progress import Headway
 
 _TINY_BYTES = 8192
 
@@ -54,6 +55,7 @@ class InFlight:
         self.hand: BatchHolder | None = None
         self.rollback = opened.rollback  # the last that it has heard of
         self._downloads: list[Download] = []
+        self._round_request: int | None = None  # of the last fetch that came with a push
         links.openings[sender] = self
 
     def resumption(self) -> m.Resume:
@@ -149,6 +151,7 @@ class InFlight:
         if delta and delta.download and delta.announced and delta.download.request == begin.request:
             # A push's fetch is served only once the delta is committed.
             self._downloads.append(delta.download)
+            self._round_request = begin.request
             version = begin.version if begin.committed is None else begin.committed
             self.settle(m.Receipt(self.sender, delta.push.seq, version, share=begin.share, count=begin.count))
         if download := self._download(begin.request):
@@ -174,6 +177,29 @@ class InFlight:
         if download.complete:
             download.completed_at = self._links.host.now()
             self._downloads.remove(download)
+
+    def headways(self) -> Iterator[Headway]:
+        if self.gift:
+            yield self._headway_of(self.gift, "refilling a lost shard", is_routine=False)
+        if (delta := self.delta) and delta.push.remainder:
+            yield self._headway_of(delta, "sending what it still owes", is_routine=False)
+        elif delta and delta.push.replace:
+            yield self._headway_of(delta, "sending new values", is_routine=False)
+        elif delta:
+            yield self._headway_of(delta, "sending a delta", is_routine=True)
+        for each in self._downloads:
+            is_routine = each.request == self._round_request
+            yield Headway(
+                (each, each.request), self.name, "downloading", each.arrived_bytes, each.size, is_routine
+            )
+
+    def _headway_of(self, delta: Delta, activity: str, is_routine: bool) -> Headway:
+        data = self._links.data
+        sent = delta.sent_bytes()
+        arrived = sum(
+            max(0, sent[shard] - data[shard].undelivered_bytes) for shard in sent.keys() & data.keys()
+        )
+        return Headway(delta, self.name, activity, arrived, delta.size, is_routine)
 
     def lose(self, why: str) -> None:
         self.end(state_lost(self.name, why))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -13,6 +13,7 @@ from msgspec import structs
 from ...protocol import messages as m
 from ...protocol.errors import Error, ProtocolError, StateLostError, UnreachableError, UsageError, error_named
 from ...protocol.frames import encode
+from ...protocol.status import TransferStatus
 from ...runtime.host import WorkerHost
 from ...runtime.limits import over_limit
 from ...runtime.net.addresses import beside, is_local, split_address
@@ -21,6 +22,7 @@ from ...runtime.net.link import Link, Locate
 from .announcements import Announcements
 from .calls import Call, CallProgress, Calls, Cancelled, Condition, Steps
 from .outage import EXPLAIN_SECONDS, Absence, Contact, Outage
+from .progress import Headway, ProgressLog
 
 logger = logging.getLogger("syncline")
 
@@ -59,6 +61,22 @@ class Opening(Protocol):
 
     def accept(self, shard: int, request: int, patch: m.Patch) -> bool: ...
 
+    def headways(self) -> Iterable[Headway]: ...
+
+
+class Supplying(Protocol):
+    """An `Open` whose `init` the shards may ask for."""
+
+    def help(self, unborn: m.Unborn) -> None: ...
+
+    def serve(self, shard: int, wanted: m.Wanted) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def beat(self) -> None: ...
+
+    def headways(self) -> Iterable[Headway]: ...
+
 
 @dataclass
 class _Asked:
@@ -91,6 +109,7 @@ class Links:
         self.outage = Outage(timeout, host.now())
         self.announcements = Announcements(host, self.calls.wake)
         self.openings: dict[int, Opening] = {}  # by sender
+        self.suppliers: dict[int, Supplying] = {}  # by request
         self.ids = count(1)
         self.welcome: m.Welcome | None = None
         self.term = 0  # the highest that any of this run's brokers has named
@@ -103,6 +122,8 @@ class Links:
         self._streams: dict[tuple[int, int], tuple[Opening, int]] = {}  # (shard, state) -> its fetch
         self._wants_data = False  # a client that only asks for the status dials no shard
         self._reported = (0, 0)
+        self._progress = ProgressLog()
+        self._transfers: list[TransferStatus] = []  # as last reported
         self._is_led = False  # until `link_down` has heard that the control link is no longer up
         self.control = Link(host, self, address, partial(self._hello, "control"), self.traffic, locate)
         host.call_at(host.now() + self.outage.first_seconds, self._judge_outage)
@@ -250,6 +271,8 @@ class Links:
         self._dial_shards()
         for opening in list(self.openings.values()):
             opening.flush()
+        for supplier in self.suppliers.values():
+            supplier.flush()
 
     def _remember_shards(self, welcome: m.Welcome) -> None:
         """A leader that has restarted may never hear from them again, if they have another by now."""
@@ -312,6 +335,12 @@ class Links:
         elif isinstance(message, m.Refilled):
             if opening := self.openings.get(message.sender):
                 opening.refilled()
+        elif isinstance(message, m.Unborn):
+            if supplier := self.suppliers.get(message.request):
+                supplier.help(message)
+        elif isinstance(message, m.Wanted):
+            if supplier := self.suppliers.get(message.request):
+                supplier.serve(self._shard_of(link), message)
         elif isinstance(message, m.Request):
             if asked := self._asked.get(message.request):
                 asked.reply = message
@@ -392,16 +421,29 @@ class Links:
         if self.control.up and self._missing_shards():
             self.control.relocate()
         self._judge_outage()
-        if self.openings and self._reported != (self.traffic.sent, self.traffic.received):
-            report = m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received)
-            report.unreached = [shard for shard, link in self.data.items() if link.is_failing]
-            report.holds = [opening.state for opening in self.openings.values() if opening.has_copy]
-            self.control.send(report)
-            self._reported = self.traffic.sent, self.traffic.received
+        for supplier in self.suppliers.values():
+            supplier.beat()
+        self._report(now)
         for asked in self._asked.values():
             if asked.explanation and self.control.up and now - asked.explained >= EXPLAIN_SECONDS:
                 asked.explained = now
                 logger.warning("%s", asked.explanation)
+
+    def _report(self, now: float) -> None:
+        headways = [headway for opening in self.openings.values() for headway in opening.headways()]
+        headways += [headway for supplier in self.suppliers.values() for headway in supplier.headways()]
+        transfers = self._progress.note(headways, now)
+        has_news = (
+            self._reported != (self.traffic.sent, self.traffic.received) or transfers != self._transfers
+        )
+        if self.openings and has_news:
+            report = m.Report(self.host.stopwatch.seconds, self.traffic.sent, self.traffic.received)
+            report.unreached = [shard for shard, link in self.data.items() if link.is_failing]
+            report.holds = [opening.state for opening in self.openings.values() if opening.has_copy]
+            report.transfers = transfers
+            self.control.send(report)
+            self._reported = self.traffic.sent, self.traffic.received
+            self._transfers = transfers
 
     def _absence(self) -> Absence:
         shard = self._missing_shards()[0] if self.control.up else None

@@ -10,6 +10,7 @@ from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
 from ...protocol.fragments import Fragments
 from ...protocol.layout import MAX_MAGNITUDE, Array, Tensor
+from ...protocol.parts import is_compared
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of, with_complex
@@ -24,6 +25,7 @@ from .pieces import tensor_named
 from .push import Pushed, Replacement
 from .remainders import Handover, PushRemainders, ReadRemainder
 from .replica import FetchedRows, Replica
+from .supplier import Stock, Supplier
 from .transfers import Transfers
 
 logger = logging.getLogger("syncline")
@@ -71,6 +73,39 @@ class OpenState:
         """See `Base.keep_the_bits`. An older broker would refuse it."""
         if self._links.welcome and self._links.welcome.revision >= _ROUNDING_REVISION:
             self.base.keep_the_bits()
+
+    # Starting from an `init`
+
+    def create(self, arrays: Mapping[str, Array], supplier: Supplier) -> Steps[None]:
+        """Make them version 0. Of a large state, the shards ask for what they cannot get nearer."""
+        if not is_compared(self.layout):
+            yield from self.base.adopt(arrays, (yield from self.replace(arrays)))
+            return
+        self._links.calls.enter("encode")
+        delta = Delta(self.inflight.next_push(0.0))
+        delta.push.replace = True
+        delta.push.owners = list(self.layout.spans)
+        yield from supplier.create(self.inflight.state, self.layout, delta)
+        self.inflight.delta = delta
+        self.inflight.flush()
+        yield from self.base.adopt(arrays, (yield from self._transfers.committed(delta)))
+
+    def start_from(self, arrays: Mapping[str, Array], digest: int, opened: m.Opened) -> Steps[None]:
+        """Get the newest version, and download only what they lack of it."""
+        is_first_version = digest == self.definition.digest
+        lacks = None
+        if opened.digests:
+            compare = partial(Stock(self.layout, arrays).lacks, opened.digests)
+            lacks = yield from self._links.calls.compute(self._transfers.lane, compare, self.layout.elements)
+        if is_first_version and opened.version == 0:
+            yield from self.base.adopt(arrays, 0)
+        elif (is_first_version and is_compared(self.layout)) or lacks is not None:
+            # If the shards have moved on too far for that to help, they send everything.
+            replica = yield from self.base.replica_of(arrays, 0 if is_first_version else m.NO_VERSION)
+            replica.lacks = lacks
+            yield from self.base.download(replica)
+        else:
+            yield from self.base.download()
 
     # Writing
 

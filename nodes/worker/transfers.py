@@ -132,6 +132,7 @@ class Transfers:
             yield from self.calls.drain(self.lane)
             raise
         assert replica.answer
+        replica.lacks = None
         replica.weight = replica.answer.weight
         replica.rollback = replica.answer.rollback
         replica.whole_version = replica.answer.version

@@ -70,6 +70,10 @@ class Channel:
     def in_flight(self) -> int:
         return self._sent - self._acknowledged
 
+    @property
+    def undelivered_bytes(self) -> int:
+        return self.in_flight + sum(map(len, self._queue))
+
     def send(self, message: Message) -> None:
         self.send_frame(encode(message))
 

@@ -76,6 +76,10 @@ class Link:
         return self._channel is not None and self._channel.delivered
 
     @property
+    def undelivered_bytes(self) -> int:
+        return self._channel.undelivered_bytes if self._channel else 0
+
+    @property
     def backlogged(self) -> bool:
         return self._channel is not None and self._channel.backlogged
 

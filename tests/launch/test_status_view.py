@@ -7,7 +7,7 @@ from support.statuses import HOSTILE, status_of, worker_status
 
 from syncline.launch.status_view import loss_curve, render
 from syncline.launch.terminal import show_bytes, show_duration
-from syncline.protocol.status import OutsizedStatus, PlanStatus
+from syncline.protocol.status import OutsizedStatus, PlanStatus, TransferStatus
 
 
 def shown(status, width=200, **options):
@@ -32,6 +32,15 @@ def test_the_view_gives_each_state_worker_and_shard_its_figures():
         "rank 0 on box 3.0 75% - - 1.0 25% - -",
         "waiting up to 9 s for rank 0 on box",
     } <= set(lines)
+
+
+def test_the_view_shows_a_long_transfer_also_before_its_state_exists():
+    status = status_of([])
+    status.states = []
+    status.transfers = [TransferStatus("model", "downloading", 100_000_000, 500_000_000, 10_000_000, HOSTILE)]
+    text = shown(status)
+    assert "downloading, 100 MB of 500 MB at 10 MB/s, about 40.0 s left" in text
+    assert "No worker" not in text and text.replace("\n", "").isprintable()
 
 
 def test_the_view_says_what_auto_chose_what_limits_it_and_how_much_time_is_training():

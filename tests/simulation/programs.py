@@ -51,7 +51,7 @@ class User:
             yield max(0, self._run.faults.heal_at - self._worker.now())
 
     def _open(self):
-        init = self._run.common_init if self._random.random() < 0.5 else drawn(self._numbers)
+        init = self._run.common_init if self._random.random() < 0.5 else self._run.other_init()
         self._referee.intend_values(init)
         return (yield from insisting(lambda: self._core.open(STATE, Model(init), self._run.options, {})))
 

@@ -97,6 +97,8 @@ class Referee:
             self._attendance.hear(message)
             if history := self._by_key.get(self._states_of.get(message.sender)):
                 self._shares[history.name].hear(message)
+        elif isinstance(message, m.Fetch):
+            self._fired["download of some parts"] += message.lacks is not None
         elif isinstance(message, m.Draw) and message.waits:
             self._attendance.hear_of_a_wait_for_batches(message.sender)
         elif isinstance(message, m.SyncPlan):

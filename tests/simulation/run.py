@@ -12,13 +12,13 @@ from syncline.nodes.broker import admission, archive, checkpoints, legacy
 from syncline.nodes.broker.leader import forecast
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.catalog import Catalog
-from syncline.nodes.broker.shard import outbox
+from syncline.nodes.broker.shard import collector, outbox
 from syncline.nodes.training import pacer
 from syncline.nodes.training import run as training
-from syncline.protocol import frames, layout
+from syncline.protocol import frames, layout, parts
 from syncline.protocol.codecs import CODECS
 from syncline.protocol.frames import decode
-from syncline.protocol.messages import Ping
+from syncline.protocol.messages import Ping, Upload
 from syncline.runtime import lane
 from syncline.runtime.limits import Limits
 from syncline.runtime.net import channel
@@ -51,6 +51,7 @@ EXPECTED = [
     *("landing of some arrays", "damage found in a fragment", "round of several codecs"),
     *("plan", "worker left behind", "round that did not wait", "late delta", "shares below 1"),
     "closing delta under iso",
+    *("first values from a neighbour", "download of some parts"),
     *("batches counted", "batches dealt again", "all epochs counted"),
     *("lost disk", "lost shard", "lost leader", *(f"host {fate}" for fate in FATES)),
     *("second lost host", "two shards lost at once", "host lost during a refill", "no copy left"),
@@ -97,6 +98,7 @@ class Run:
         self.world, self._clock, self.trace = world, world.clock, trace
         self.focus = focus
         self._is_sampled = focus.get("sampler", not focus and has_sampler(seed))
+        self._is_large = focus.get("large", not focus and seed % 3 == 1)
         self.numbers = np.random.default_rng(seed)
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
@@ -186,11 +188,27 @@ class Run:
             shrink(channel, "WINDOW_BYTES", 1000)
             shrink(admission, "WINDOW_BYTES", 1000)
             shrink(admission, "_BACKLOG_BYTES", 400)
+        if self._is_large:
+            shrink(parts, "COMPARED_BYTES", 0)
+            shrink(collector, "LEAST_AHEAD_BYTES", 1)
+            shrink(collector, "MOST_AHEAD_BYTES", random.choice([1, 1, 200]))
+
+    def other_init(self):
+        """Of a large state, it is often the common one with another head."""
+        init = drawn(self.numbers)
+        if self._is_large and self._clock.random.random() < 0.7:
+            return self.common_init | {"head": init["head"]}
+        return init
 
     def _tap(self, pipe, frame):
         message, connection = decode(frame), pipe.connection
         self._fingerprint = hash((self._fingerprint, self._clock.now))
         self.trace(self._clock, pipe, message)
+        if isinstance(message, Upload) and message.replace and message.seq == 1:
+            is_anothers = message.sender not in connection.client.core.links.openings
+            self._clock.fired["first values from a neighbour"] += (
+                is_anothers and self.referee.version(STATE) < 0
+            )
         if not isinstance(message, Ping):
             self.referee.overhear(connection.address, message, frame)
         return self.faults.meddle(pipe, message, frame)
@@ -202,7 +220,8 @@ class Run:
 
     def start_worker(self, name):
         rank = list(self._programs).index(name)
-        worker = self.workers[name] = Worker(self.world, name, rank=rank, run=self._launch)
+        host = f"shard{self._clock.random.randrange(self.world.shards + 1)}" if self._is_large else None
+        worker = self.workers[name] = Worker(self.world, name, rank=rank, run=self._launch, host=host)
         program = self._programs[name]
         trainer = SamplingTrainer if self._is_sampled else Trainer
         user = (trainer if program == "trainer" else User)(self, worker)

@@ -19,6 +19,7 @@ from syncline.nodes.broker.leader.refilling import _Search
 from syncline.nodes.broker.leader.rounds import Asynchronous, Rounds
 from syncline.nodes.broker.leader.state import LedState
 from syncline.nodes.broker.ledger import StateRecord
+from syncline.nodes.broker.shard import collector
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.broker.shard.merge import Span
 from syncline.nodes.broker.shard.state import ServedState
@@ -32,6 +33,7 @@ from syncline.nodes.worker.inflight import InFlight
 from syncline.nodes.worker.push import Pushed
 from syncline.nodes.worker.remainders import Handover, RemainderCopy, Reweighing
 from syncline.nodes.worker.replica import Replica
+from syncline.nodes.worker.supplier import Stock
 from syncline.nodes.worker.sync import Synced
 from syncline.protocol.codecs import Raw
 from syncline.protocol.messages import EXPIRED
@@ -282,6 +284,16 @@ def loops_end_while_others_hold_batches(plant):
     plant(BatchDealer, "_end_loops", end_loops)
 
 
+def any_neighbours_values_will_do(plant):
+    plant(collector, "digest_at", lambda digests, part: b"")
+    plant(collector, "digest", lambda data: b"")
+
+
+def a_joiner_keeps_the_parts_that_differ(plant):
+    plant(Stock, "lacks", lambda stock, right: {})
+
+
+_LARGE = {"large": True, "users": "client", "shards": 2}
 _SAMPLED = {"sampler": True, "users": "fragments", "mixed": False}
 _OFTEN_STALE = {"mode": "async", "staleness": None, "ways": {"every": 2, "overlap": True}, "stale rounds": 1}
 _LOST_DISKS = {"lost disks": True}
@@ -345,6 +357,8 @@ BUGS = {
     what_is_fetched_ahead_counts_as_trained: ("not what the version's deltas trained", _SAMPLED),
     steps_that_a_reload_undid_still_count: ("not what the version's deltas", _SAMPLED | _OFTEN_STALE),
     loops_end_while_others_hold_batches: ("a sample had not counted", _SAMPLED),
+    any_neighbours_values_will_do: ("that nobody gave", _LARGE),
+    a_joiner_keeps_the_parts_that_differ: ("two contents", _LARGE),
     damage_is_not_mended: ("what is still unsent", _LOSSY_FRAGMENTS),
 }
 

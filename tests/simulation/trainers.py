@@ -56,7 +56,7 @@ class Trainer:
         run = self._run
         if random.random() < 0.25:
             self._script.wait(random.uniform(0, 3))
-        init = run.common_init if random.random() < 0.5 else drawn(run.numbers)
+        init = run.common_init if random.random() < 0.5 else run.other_init()
         self._referee.intend_values(init)
         arrays = {name: values.copy() for name, values in init.items()}
         ways = run.ways if random.random() < 0.75 else drawn_ways(random, random.random() < 0.3)

@@ -168,10 +168,11 @@ class Pending:
 
 
 class Worker(Process):
-    def __init__(self, world, name, *, rank=0, run="", timeout=None):
+    def __init__(self, world, name, *, rank=0, run="", timeout=None, host=None):
         super().__init__(name, world.clock, world.network, "compute")
         self._world = world
-        hello = Hello(PROTOCOL, name=name, rank=rank, host=name, pid=self.random_id(), run=run)
+        self.host = host or name  # brokers on it take this worker for a neighbour
+        hello = Hello(PROTOCOL, name=name, rank=rank, host=self.host, pid=self.random_id(), run=run)
         self.news = None  # of the leader's address, as a file may bring it
         self.core = WorkerCore(Links(self, world.leader, hello, timeout, self._locate))
         self.pending = []

@@ -35,8 +35,9 @@ logger = logging.getLogger("syncline")
 OPERATORS = 32  # so many clients for `status` and `stop` are admitted, however low the limit on workers
 _REMEMBERED_TOTALS = 4096
 _TILED_REVISION = 2
+_SUPPLY_REVISION = 5
 
-_FromSender = m.Push | m.Fetch | m.Draw | m.Skip | m.Blocked | m.CopyHeld | m.Finish | m.Close
+_FromSender = m.Push | m.Fetch | m.Draw | m.Skip | m.Blocked | m.CopyHeld | m.PartDigests | m.Finish | m.Close
 
 
 @dataclass
@@ -272,6 +273,9 @@ class Leader:
         elif isinstance(message, m.CopyHeld):
             state.refilling.hear(message)
             state.advance()
+        elif isinstance(message, m.PartDigests):
+            state.first_digests = message.digests
+            self._unpark(state.record.name)
         elif isinstance(message, m.Finish):
             state.finish(sender, message)
         else:
@@ -319,7 +323,7 @@ class Leader:
             if earlier and earlier.key not in self._catalog.by_key:
                 self._dismiss(earlier)
             if state is None:
-                return self._parked.setdefault(request.name, []).append((client, request))
+                return self._park(client, request)
             if state.record.definition.tiled and client.peer.hello.revision < _TILED_REVISION:
                 raise UsageError(
                     f"State {request.name!r} uses auto, fragments or iso, which this worker's release of "
@@ -329,6 +333,7 @@ class Leader:
         except Error as error:
             return self._reply(client.peer, m.Done(request.request, type(error).__name__, str(error)))
         record = state.record
+        differs = request.definition is not None and request.definition.digest != record.definition.digest
         self._reply(
             client.peer,
             m.Opened(
@@ -339,8 +344,24 @@ class Leader:
                 record.weight,
                 record.kept.rollback,
                 record.retunings,
+                state.first_digests if differs and record.version == 0 else {},
             ),
         )
+
+    def _park(self, client: Caller, request: m.Open) -> None:
+        """While it waits, its worker may spare the creator the way to a shard on its own machine."""
+        self._parked.setdefault(request.name, []).append((client, request))
+        state = self.states.get(request.name)
+        if not (
+            state and state.first_digests and state.record.version == m.NO_VERSION and request.definition
+        ):
+            return
+        definition = state.record.definition
+        if (
+            client.peer.hello.revision >= _SUPPLY_REVISION
+            and request.definition.tensors == definition.tensors
+        ):
+            self._reply(client.peer, m.Unborn(request.request, state.key, definition.tiled))
 
     def _dismiss(self, discarded: LedState) -> None:
         discarded.rollbacks.give_up(UsageError(f"State {discarded.record.name!r} was started afresh."))

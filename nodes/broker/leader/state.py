@@ -117,6 +117,7 @@ class LedState:
         self.settings = resolve(definition.options)
         self.layout = definition.layout(self._log.ledger.shards)
         self._fragments = Fragments(self.layout)
+        self.first_digests: dict[int, bytes] = {}  # the creator's, in this layout. A restart forgets them
         self.planner = Planner(self._fragments, self.settings, definition.tiled, self._merging)
 
     def retune(self, entry: Retune) -> None:
@@ -514,7 +515,7 @@ class LedState:
                     self.roster.tell(sender, Waiting(f"State {self.record.name!r} is {text}."))
 
     def blocker(self) -> str | None:
-        if shortfall := self.roster.shortfall():
+        if self.record.version != NO_VERSION and (shortfall := self.roster.shortfall()):
             return f"waiting for {shortfall} more of its first {self.settings.workers} workers to join"
         if latecomers := self.roster.latecomers():
             return f"waiting briefly for {latecomers} more of the resumed run's workers to join"

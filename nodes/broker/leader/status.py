@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from itertools import count
 
+from msgspec import structs
+
 from ....protocol.messages import NO_VERSION, Report
 from ....protocol.status import PlanStatus, ShardStatus, StateStatus, Status, WorkerStatus
 from ....runtime.net.addresses import beside
@@ -48,6 +50,12 @@ def status_of(leader: Leader, own: Report, address: str, durable: bool, uptime: 
             _state(leader, state, now)
             for _, state in sorted(leader.states.items())
             if state.record.version != NO_VERSION
+        ],
+        transfers=[
+            structs.replace(transfer, worker=client.peer.hello.name)
+            for client in leader.clients.values()
+            if client.senders  # only those report, so another's last word would stay for good
+            for transfer in client.report.transfers
         ],
     )
 

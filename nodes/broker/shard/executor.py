@@ -7,6 +7,7 @@ from functools import partial
 from ....protocol.errors import Error, ProtocolError, StorageError
 from ....protocol.frames import Frame
 from ....protocol.messages import (
+    NO_VERSION,
     Commit,
     Create,
     Discard,
@@ -22,14 +23,17 @@ from ....protocol.messages import (
     Rollback,
     ShardNews,
     Staged,
+    Stocked,
     Upload,
 )
+from ....protocol.parts import parts_of
 from ....runtime.host import Host, Resources
 from ....runtime.limits import Limits, enforce
 from ....runtime.storage.disk import Disk, Extent, Shelf
 from ..footprint import peak_bytes
 from ..ledger import Ledger
 from ..peer import Peer
+from .collector import Collector
 from .outbox import Outbox, ReaderBudget
 from .shelving import Shelving
 from .staging import Part, Source, Staging, check_upload, replayed_peak
@@ -57,6 +61,7 @@ class Shard:
         self.ledger = ledger or Ledger()
         self.states: dict[int, ServedState] = {}
         self.outboxes: dict[int, Outbox] = {}  # of the data links, by client
+        self.collectors: dict[int, Collector] = {}  # of large states that have no version yet
         self.budget = ReaderBudget()
         self.shelving = Shelving(shelf, resources.stopwatch)
         self.merged_elements = 0
@@ -130,11 +135,35 @@ class Shard:
             state = self.states[key]
             staging.peak = replayed_peak(staging, state.span.tensors, state.span.bounds, state.settings.codec)
 
+    def collect(self, peer: Peer, stocked: Stocked) -> None:
+        """One that has overtaken the log gets no answer, and comes again."""
+        state = self.states.get(stocked.state)
+        if state is None or state.record.version != NO_VERSION or not state.takes_part:
+            return
+        if stocked.state not in self.collectors:
+            parts = parts_of(state.span.tensors, state.span.bounds)
+            self.collectors[stocked.state] = Collector(state.record.name, parts)
+        if not stocked.sender:
+            return self.collectors[stocked.state].add_neighbour(peer, stocked)
+        key = (stocked.state, stocked.sender, stocked.seq)
+        staging = self._stagings.get(key)
+        self.collectors[stocked.state].add_creator(peer, stocked, staging.parts if staging else ())
+        if staging and (staging.complete or staging.refusal):
+            self._announce(key)
+
     def stage(self, peer: Peer, upload: Upload, frame: Frame) -> None:
         if upload.state not in self.states:
             raise ProtocolError()  # the upload overtook the log: the worker dials again and resends
         key = (upload.state, upload.sender, upload.seq)
-        staging = self._staging_for(upload, self._disk.segment if self._disk else 0, peer)
+        uploader: Peer | None = peer
+        if (collector := self.collectors.get(upload.state)) and collector.is_for(upload):
+            uploader = None  # what has the creator's digest stays good, whichever connection is lost
+            try:
+                if not collector.accept(peer, upload):
+                    return
+            except Error as error:
+                return self._report(Staged(*key, True, type(error).__name__, str(error)))
+        staging = self._staging_for(upload, self._disk.segment if self._disk else 0, uploader)
         if staging is None:
             known = self._stagings.get(key)
             if known and upload.part == 0 and (known.complete or known.refusal):
@@ -221,6 +250,9 @@ class Shard:
         for key, staging in list(self._stagings.items()):
             if staging.uploader is peer and not staging.complete:
                 self._release(self._stagings.pop(key))
+        if peer:
+            for collector in self.collectors.values():
+                collector.forget(peer)
 
     def _release(self, *stagings: Staging) -> None:
         for staging in stagings:
@@ -311,6 +343,7 @@ class Shard:
     def _forget_discarded(self) -> None:
         """Let go of the states that have left the ledger."""
         for gone in self.states.keys() - self.ledger.states.keys():
+            self.collectors.pop(gone, None)
             self.states[gone].drop_cache()
             self.shelving.forget_all(self.states[gone])
             self.budget.allowed_bytes -= self.states.pop(gone).span.nbytes
@@ -326,6 +359,7 @@ class Shard:
 
     def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:
         state = self.states[commit.state]
+        self.collectors.pop(commit.state, None)
         index = self.index
         sources: list[Source] = []
         used = []

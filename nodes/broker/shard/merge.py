@@ -4,7 +4,7 @@ Planning is cheap and happens on the core's thread. A job runs later, in the lan
 """
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
@@ -29,6 +29,7 @@ from ....protocol.frames import (
 )
 from ....protocol.layout import Array, Kind, Layout, Tensor
 from ....protocol.messages import Commit, Form, Patch, Piece
+from ....protocol.parts import parts_of
 from ....runtime.host import Resources
 from ....runtime.lane import INLINE_ELEMENTS
 from ....runtime.options import Settings
@@ -158,6 +159,11 @@ class Span:
             for index, span in self.bounds.items()
             for chunk in self.tensors[index].chunks(*span)
         )
+        return self._plan(version, _Pass(batches(pieces), self._read_chunk))
+
+    def plan_parts(self, version: int, wanted: Container[int]) -> PatchPlan:
+        parts = enumerate(parts_of(self.tensors, self.bounds))
+        pieces = (piece for number, part in parts if number in wanted for piece in part)
         return self._plan(version, _Pass(batches(pieces), self._read_chunk))
 
     def _read_chunk(self, piece: Piece, data: Array) -> None:

@@ -20,6 +20,7 @@ from .outbox import FrameOnDisk, Outbox, Outgoing, ReaderBudget
 from .staging import Source
 
 _MOST_PATCHES = 256
+_FEW_BYTES = 4096  # of an answer, which then needs no size for its reader's progress
 
 Reader = tuple[Outbox, Fetch]
 _StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
@@ -103,7 +104,9 @@ class ServedState:
         for outbox, fetch in readers:
             # A link carries one stream of a state at a time.
             if outbox not in listeners and (missing := self._missing_patches(fetch)):
-                listeners[outbox] = self._stream_start(outbox, fetch, missing[:-1], whole=False)
+                listeners[outbox] = self._stream_start(
+                    outbox, fetch, missing[:-1], whole=False, coming=patch.size
+                )
             else:
                 others.append((outbox, fetch))
         with self._blas_held():
@@ -126,6 +129,9 @@ class ServedState:
         version = self.record.version
         if fetch.rows is not None:
             self._read(self.span.plan_rows(version, fetch.rows), outbox, fetch)
+        elif fetch.lacks is not None and version == 0:
+            lacks = set(fetch.lacks.get(self._shard, ()))
+            self._read(self.span.plan_parts(version, lacks), outbox, fetch)
         elif (missing := self._missing_patches(fetch)) is not None:
             self.lane.then(self._stream_start(outbox, fetch, missing, whole=False))
         elif self._whole and not self._whole.lost:
@@ -154,6 +160,7 @@ class ServedState:
                 return self.lane.then(start)
             values = {tensor: {"values": own["values"]} for tensor, own in arrays.items()}
             plan = self.span.holding(values).plan_whole(version)
+            begin.size = plan.size
             answer = Outgoing(plan.size)
             self._run(plan, answer, {outbox: start}, "encode", park=not self._budget.charge(answer))
 
@@ -197,10 +204,15 @@ class ServedState:
             return None
         return [self._patches[-back] for back in range(behind, 0, -1)]
 
-    def _stream_start(self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool) -> _StreamStart:
+    def _stream_start(
+        self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool, coming: int = 0
+    ) -> _StreamStart:
+        """`coming` is the size of an answer that follows those that are `ready`."""
         record = self.record
         begin = Begin(fetch.request, self.key, fetch.sender, record.version, record.weight, whole)
         begin.rollback = record.kept.rollback
+        size = coming + sum(answer.size for answer in ready)
+        begin.size = size if size > _FEW_BYTES else 0
         if receipt := record.receipts.get(fetch.sender):
             begin.share = receipt.share
             begin.count = receipt.count
@@ -220,9 +232,9 @@ class ServedState:
 
     def _read(self, plan: PatchPlan, outbox: Outbox, fetch: Fetch) -> None:
         answer = Outgoing(plan.size)
-        if fetch.rows is None:
+        if fetch.rows is None and plan.size == self.span.nbytes:
             self._keep_whole(answer)
-        listeners = {outbox: self._stream_start(outbox, fetch, [], whole=True)}
+        listeners = {outbox: self._stream_start(outbox, fetch, [], whole=True, coming=plan.size)}
         self._run(plan, answer, listeners, "encode", park=not self._budget.charge(answer))
 
     def _run(
