@@ -14,6 +14,7 @@ from .links import Links, state_lost
 from .progress import Headway
 
 _TINY_BYTES = 8192
+_HANDED_OVER = ("added", "picked")
 
 
 class BatchHolder(Protocol):
@@ -55,6 +56,7 @@ class InFlight:
         self.hand: BatchHolder | None = None
         self.rollback = opened.rollback  # the last that it has heard of
         self._downloads: list[Download] = []
+        self._handover: Headway | None = None  # of the pushes of remainders that are settled
         self._round_request: int | None = None  # of the last fetch that came with a push
         links.openings[sender] = self
 
@@ -138,6 +140,8 @@ class InFlight:
             return self.flush()
         self.delta = None
         delta.receipt = receipt
+        if self._handover and delta.push.remainder in _HANDED_OVER:
+            self._handover = self._handover._replace(bytes=self._handover.bytes + delta.size)
         self._see(receipt.version)
         if self.hand:
             self.hand.settle(not receipt.error)
@@ -178,11 +182,17 @@ class InFlight:
             download.completed_at = self._links.host.now()
             self._downloads.remove(download)
 
+    def begin_handover(self, size: int) -> None:
+        """Remainders of so many bytes are about to leave, as one transfer however many pushes it takes."""
+        self._handover = Headway(object(), self.name, "sending what its codec held back", 0, size)
+
     def headways(self) -> Iterator[Headway]:
         if self.gift:
             yield self._headway_of(self.gift, "refilling a lost shard", is_routine=False)
-        if (delta := self.delta) and delta.push.remainder:
-            yield self._headway_of(delta, "sending what it still owes", is_routine=False)
+        if (delta := self.delta) and delta.push.remainder in _HANDED_OVER and (whole := self._handover):
+            yield whole._replace(bytes=whole.bytes + self._arrived_bytes(delta))
+        elif delta and delta.push.remainder:
+            yield self._headway_of(delta, "sending again what a shard lost", is_routine=False)
         elif delta and delta.push.replace:
             yield self._headway_of(delta, "sending new values", is_routine=False)
         elif delta:
@@ -194,12 +204,12 @@ class InFlight:
             )
 
     def _headway_of(self, delta: Delta, activity: str, is_routine: bool) -> Headway:
+        return Headway(delta, self.name, activity, self._arrived_bytes(delta), delta.size, is_routine)
+
+    def _arrived_bytes(self, delta: Delta) -> int:
         data = self._links.data
         sent = delta.sent_bytes()
-        arrived = sum(
-            max(0, sent[shard] - data[shard].undelivered_bytes) for shard in sent.keys() & data.keys()
-        )
-        return Headway(delta, self.name, activity, arrived, delta.size, is_routine)
+        return sum(max(0, sent[shard] - data[shard].undelivered_bytes) for shard in sent.keys() & data.keys())
 
     def lose(self, why: str) -> None:
         self.end(state_lost(self.name, why))

@@ -306,6 +306,7 @@ class OpenState:
         pieces = yield from self._links.calls.compute(
             self._transfers.lane, handover.pieces, self.layout.elements
         )
+        self.inflight.begin_handover(sum(piece.size for own in pieces.values() for piece in own))
         if not any(pieces.values()):
             return None
         origin = _oldest(self._remainders.version, self.base.version if in_arrays in sources else None)

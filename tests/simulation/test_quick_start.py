@@ -202,5 +202,5 @@ def test_a_long_ending_and_refill_say_so_and_short_transfers_and_syncs_do_not(ho
     hosts.start_broker(1)
     hosts.clock.run(80)
     a.do(state.finish(arrays, 1), 600)
-    for activity in ("refilling a lost shard", "sending what it still owes", "downloading"):
+    for activity in ("refilling a lost shard", "sending what its codec held back", "downloading"):
         assert lines(caplog, activity)
