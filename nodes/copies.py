@@ -134,8 +134,9 @@ def write_copy(
 ) -> bool:
     """Returns False if it is left to another process: the folder has as new a version, or a younger file.
 
-    A file is named by its version, and only lower ones are deleted. So even writers that the lock does not
-    keep apart never put an older version in the place of a newer.
+    A master may come in blocks, of a multiple of 8 bytes but for its last. A file is named by its version,
+    and only lower ones are deleted. So even writers that the lock does not keep apart never put an older
+    version in the place of a newer.
     """
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with _turn(folder, 0 if min_age else _LOCK_SECONDS) as is_alone:

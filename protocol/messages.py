@@ -373,6 +373,7 @@ class Fetch(Request):
     rows: dict[Count, bytes] | None = None  # tensor -> sorted int64 indices
     kept: Count | None = None  # the version that is wanted, if not the newest
     lacks: dict[Count, list[Count]] | None = None  # by shard: the only parts of version 0 that it needs
+    joining: bool = False  # its sender cannot train before it has this, and will then fetch again
 
 
 class Fragment(Struct, array_like=True, frozen=True):

@@ -7,6 +7,7 @@ from io import BufferedRandom
 from typing import NamedTuple, Protocol
 
 from ..protocol.frames import Frame
+from .loan import SetAside
 from .stopwatch import Stopwatch
 
 
@@ -52,6 +53,9 @@ class Resources(Protocol):
         """Slower memory for a frame, which the system has back as soon as the frame is dropped."""
 
     def temporary_file(self) -> BufferedRandom: ...
+
+    def overflow(self) -> SetAside:
+        """Temporary files, which last as long as the result or anything that it has kept."""
 
     def one_blas_thread(self) -> AbstractContextManager[None]:
         """Within it, a matrix product runs on the calling thread alone."""

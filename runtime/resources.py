@@ -8,7 +8,9 @@ from io import BufferedRandom
 
 from . import kernel_loader
 from .blas import one_blas_thread
+from .loan import SetAside
 from .net import buffers
+from .overflow import Overflow
 from .stopwatch import Stopwatch
 
 
@@ -24,6 +26,9 @@ class ProcessResources:
 
     def temporary_file(self) -> BufferedRandom:
         return tempfile.TemporaryFile()
+
+    def overflow(self) -> SetAside:
+        return Overflow()
 
     def one_blas_thread(self) -> AbstractContextManager[None]:
         return one_blas_thread()

@@ -10,7 +10,9 @@ import msgspec
 from ...protocol.frames import encode
 from ...protocol.layout import Array
 from ...protocol.messages import Logged
+from ...runtime.loan import Loan
 from ...runtime.storage.disk import Checkpoint, Disk
+from . import footprint
 from .ledger import Ledger
 from .shard.executor import Shard
 from .shard.state import ServedState
@@ -19,6 +21,7 @@ from .shard.state import ServedState
 JOURNAL_BYTES = 256 << 20
 ENTRIES = 5_000
 MERGED_ELEMENTS = 500_000_000
+_OVERDUE = 2  # times as much
 
 
 class CheckpointMeta(msgspec.Struct):
@@ -53,8 +56,10 @@ class Checkpointer:
         # What was replayed counts, or a broker that crashes often would never trim its journal.
         self._index = shard.restored_index
         self.journal_bytes = shard.replayed_bytes
+        shard.after_commit = partial(self.take_if_due, after_commit=True)
 
-    def take_if_due(self) -> None:
+    def take_if_due(self, after_commit: bool = False) -> None:
+        """A delta that is staged keeps its whole segment, and its merge is near. So this waits for that."""
         shard = self._shard
         if self._stage is not CheckpointStage.IDLE:
             return
@@ -63,6 +68,8 @@ class Checkpointer:
             # A large state is not written more often than its journal repays.
             elements = sum(state.span.elements for state in shard.states.values())
             due = self.journal_bytes > 8 * elements or shard.merged_elements > 16 * elements
+            if shard.has_stagings and not after_commit:
+                due = self.journal_bytes > _OVERDUE * max(JOURNAL_BYTES, 8 * elements)
         if due:
             self.take()
 
@@ -100,9 +107,26 @@ class Checkpointer:
                 self._stage = CheckpointStage.WRITING
                 self._disk.save(checkpoint, keep_from, partial(self._saved, waiting))
 
+        is_small = sum(each.footprint.array_bytes for each in shard.states.values()) <= footprint.COPIED_BYTES
+        if not is_small:
+            self._borrow(checkpoint)
         for key, state in shard.states.items():
-            state.lane.add(None, partial(copy, key, state), state.span.elements, copied)
+            if is_small:
+                state.lane.add(None, partial(copy, key, state), state.span.elements, copied)
+            else:
+                state.lane.then(partial(copied, {}))
         copied({})
+
+    def _borrow(self, checkpoint: Checkpoint) -> None:
+        """Have it written straight from the arrays, ahead of the merges that will change them."""
+        loans: dict[str, tuple[Loan[tuple[int, str]], tuple[int, str]]] = {}
+        for key, state in self._shard.states.items():
+            loan = state.lend()
+            for tensor in state.tensors_by_age:
+                for name, array in state.span.arrays[tensor].items():
+                    checkpoint.arrays[array_name(key, tensor, name)] = array
+                    loans[array_name(key, tensor, name)] = loan, (tensor, name)
+        checkpoint.blocks = lambda name: loans[name][0].blocks(loans[name][1])
 
     def _saved(self, waiting: list[Callable[[], None]]) -> None:
         self._stage = CheckpointStage.IDLE

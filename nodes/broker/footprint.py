@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ...protocol.codecs import Q8, Codec
 from ...protocol.errors import LimitError
 from ...protocol.layout import Kind, Layout
 from ...protocol.messages import MemoryForStates
@@ -13,6 +14,9 @@ from ...runtime.rules import RULES
 from .shard.bands import work_bytes
 from .shard.merge import arrays_for, is_banded
 
+SMALL_BYTES = 16 << 20  # up to this size, a span's values are simply copied for readers
+COPIED_BYTES = 64 << 20  # and all of a shard's arrays for a checkpoint
+_CACHED_SHARE = 16  # of a span under a lossy codec, as in one part of so many
 _TRANSIT_BYTES = 48 << 20  # uploads beyond those staged in memory: the credit, and what waits for the disk
 
 
@@ -22,6 +26,17 @@ class Footprint(NamedTuple):
     span_bytes: int
     array_bytes: int  # the values, the remainder and the rule's memory
     work_bytes: int  # of the threads that step bands
+    cache_bytes: int  # for older patches, and again for what slow readers are owed
+    patch_bytes: int  # the largest, since the newest is always in memory
+
+    @classmethod
+    def of_sizes(cls, span_bytes: int, array_bytes: int, work_bytes: int, codec: Codec) -> "Footprint":
+        if codec.lossless:
+            return cls(span_bytes, array_bytes, work_bytes, span_bytes, span_bytes)
+        cache_bytes = min(span_bytes, max(SMALL_BYTES, span_bytes // _CACHED_SHARE))
+        # `auto` may choose q8, whatever the state's own codec.
+        patch_bytes = max(each.size(span_bytes // 4, "float32") for each in (codec.patch_codec, Q8()))
+        return cls(span_bytes, array_bytes, work_bytes, cache_bytes, patch_bytes)
 
     @classmethod
     def of(cls, layout: Layout, shard: int, settings: Settings) -> "Footprint":
@@ -37,7 +52,7 @@ class Footprint(NamedTuple):
             if tensor.tile and is_banded(tensor, settings):
                 bands += len(tensor.bands(start, stop))
                 most_work = max(most_work, work_bytes(tensor))
-        return cls(span_bytes, array_bytes, min(bands, MOST_THREADS) * most_work)
+        return cls.of_sizes(span_bytes, array_bytes, min(bands, MOST_THREADS) * most_work, settings.codec)
 
 
 def kept_bytes(layout: Layout, rule: str) -> int:
@@ -52,12 +67,12 @@ def kept_bytes(layout: Layout, rule: str) -> int:
 def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> int:
     spans = sum(state.span_bytes for state in states)
     arrays = sum(state.array_bytes for state in states)
-    checkpoint = arrays * durable
-    patches = spans
-    readers_copy = spans
+    checkpoint = min(arrays, COPIED_BYTES) * durable
+    patches = sum(max(state.patch_bytes, state.cache_bytes) for state in states)
+    readers = sum(state.cache_bytes for state in states)
     deltas = min(limits.staged_memory_bytes + _TRANSIT_BYTES, 2 * spans)  # small states never fill either
     work = max((state.work_bytes for state in states), default=0)
-    return arrays + checkpoint + patches + readers_copy + deltas + work
+    return arrays + checkpoint + patches + readers + deltas + work
 
 
 def require_room(

@@ -28,6 +28,7 @@ logger = logging.getLogger("syncline")
 
 T = TypeVar("T")
 
+QUICK_BYTES = 1 << 20  # a round may as well wait for a download of this size
 _CHECK_THE_RATE = " Its optimizer starts anew. Check its learning rate and its data."
 _ROLLED_BACK = (
     "State %r was rolled back to version %d. This worker has dropped what it had trained since its last "
@@ -85,7 +86,7 @@ class Base:
 
     def track_remainder(self) -> None:
         """Spend half a copy of the state on keeping the remainder's worth when the worker's share changes."""
-        self._left = RemainderCopy()
+        self._left = RemainderCopy(self._transfers.place_aside())
 
     def keep_the_bits(self) -> None:
         """For a lone worker, whose syncs then leave its arrays as they are. It doubles a raw upload."""
@@ -113,8 +114,13 @@ class Base:
         return self._transfers.replica((yield from self._compute(copy)), version)
 
     def download(self, begun: Replica | None = None) -> Steps[None]:
+        """Rounds that are under way go on meanwhile, so a second fetch ends it, and brings what they made."""
         replica = begun or self._transfers.replica()
+        replica.is_joining = self.version > 0 and self._layout.nbytes > QUICK_BYTES
         yield from self._transfers.catch_up(replica)
+        if replica.is_joining:
+            replica.is_joining = False
+            yield from self._transfers.catch_up(replica)
         yield from self.take(replica)
 
     def require(self) -> Steps[None]:
@@ -155,7 +161,7 @@ class Base:
     def send(self, push: m.Push, overlap: bool, codec: str) -> Steps[None]:
         """Begin a sync: send the arrays that are held, minus the base."""
         assert self.phase is SyncPhase.RESTING
-        left = RemainderCopy() if self._left and not self._settings.codec.lossless else None
+        left = self._left.blank() if self._left and not self._settings.codec.lossless else None
         if hand := self._transfers.inflight.hand:
             push.batches = hand.send()
         synced = Synced(
@@ -310,7 +316,7 @@ class Base:
         self._transfers.calls.enter("apply")
         yield from self._compute(partial(self._local.load, list(self._replica.arrays)))
         self.influences = {}
-        self._left = self._left and RemainderCopy()
+        self._left = self._left and self._left.blank()
 
     # At rest, and inside `holding`
 

@@ -20,10 +20,10 @@ from ...protocol.errors import StateLostError, StorageError, UnreachableError
 from ...protocol.messages import NO_VERSION, Definition
 from ...runtime.events import COPIES_VARIABLE, LAST_CALL_VARIABLE, LastCall
 from ...runtime.host import Host
+from ...runtime.loan import Loan
 from ..copies import write_copy
 from .calls import Outcome
 from .core import WorkerCore
-from .replica import Loan
 from .state import OpenState
 
 logger = logging.getLogger("syncline")
@@ -169,7 +169,7 @@ class Copier:
             self._loop.call_soon_threadsafe(done)
 
     def _write(
-        self, kept: _Kept, label: CopyLabel, definition: Definition, loan: Loan, min_age: float
+        self, kept: _Kept, label: CopyLabel, definition: Definition, loan: Loan[int], min_age: float
     ) -> None:
         began = self._host.now()
         try:

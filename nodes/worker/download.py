@@ -12,6 +12,7 @@ class Download(ABC):
     rows: dict[int, bytes] | None = None
     kept: int | None = None  # the version that is wanted, if not the newest
     lacks: dict[int, list[int]] | None = None  # by shard, if it holds all other parts of version 0
+    is_joining = False
 
     def __init__(self, shards: Iterable[int], version: int = NO_VERSION) -> None:
         self._held = dict.fromkeys(shards, version)
@@ -53,7 +54,7 @@ class Download(ABC):
     def fetch(self, request: int, sender: int) -> Fetch:
         self.request = request
         have = self.version if self.kept is None else NO_VERSION
-        return Fetch(request, sender, have, self.rows, self.kept, self.lacks)
+        return Fetch(request, sender, have, self.rows, self.kept, self.lacks, self.is_joining)
 
     def begin(self, shard: int, begin: Begin) -> None:
         self.answer = begin

@@ -14,6 +14,7 @@ from ...protocol.codecs import Q8, Q16, Codec, Raw
 from ...protocol.layout import MAX_MAGNITUDE, Array, Kind, Layout, Tensor
 from ...protocol.messages import Form, Piece
 from ...protocol.scratch import scratch
+from ...runtime.loan import Recall, SetAside, in_memory
 from .local import Local
 from .pieces import Pieces
 
@@ -84,8 +85,12 @@ class PushRemainders:
 class RemainderCopy:
     """A compact copy of what one sync left in the caller's arrays, where later steps will mix with it."""
 
-    def __init__(self) -> None:
-        self._chunks: dict[tuple[int, int], Array] = {}
+    def __init__(self, set_aside: SetAside = in_memory) -> None:
+        self._set_aside = set_aside
+        self._chunks: dict[tuple[int, int], Recall] = {}
+
+    def blank(self) -> "RemainderCopy":
+        return RemainderCopy(self._set_aside)
 
     @staticmethod
     def _codec(tensor: Tensor) -> Codec:
@@ -100,15 +105,16 @@ class RemainderCopy:
 
     def _keep(self, tensor: Tensor, start: int, values: Array) -> None:
         codec = self._codec(tensor)
-        data = self._chunks[tensor.index, start] = np.empty(codec.size(len(values), tensor.master), np.uint8)
+        data = scratch("kept", codec.size(len(values), tensor.master), np.uint8)
         codec.encode(values, data)
+        self._chunks[tensor.index, start] = self._set_aside(data)
 
     def update(self, newer: "RemainderCopy") -> None:
         self._chunks |= newer._chunks
 
     def _add_to(self, out: Array, tensor: Tensor, start: int, factor: float) -> None:
-        if (data := self._chunks.get((tensor.index, start))) is not None:
-            self._codec(tensor).add(data, out, factor)
+        if recall := self._chunks.get((tensor.index, start)):
+            self._codec(tensor).add(recall(), out, factor)
 
     def reweigh(self, tensor: Tensor, earlier: "RemainderCopy", by: Reweighing, local: Local) -> None:
         """Change this remainder, here and in the caller's arrays."""
@@ -166,3 +172,11 @@ class Handover:
     def fill(self, piece: Piece, data: Array) -> None:
         tensor = self._layout.tensors[piece.tensor]
         data.view(tensor.master)[:] = self._owed(tensor, piece.start, piece.stop)
+
+
+def in_parts(pieces: Pieces, most_bytes: int) -> list[Pieces]:
+    """Of about that size. Each takes its share from every shard, so that all links are busy."""
+    total = sum(piece.size for own in pieces.values() for piece in own)
+    count = -(-total // most_bytes)
+    parts = ({shard: own[part::count] for shard, own in pieces.items()} for part in range(count))
+    return [part for part in parts if any(part.values())]

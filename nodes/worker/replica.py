@@ -1,6 +1,6 @@
 """A worker's copy of a version, kept equal to the broker's by patches; and fetched rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from ...protocol.frames import DIGEST_BYTES, Allocate, codec_of, digest, element
 from ...protocol.layout import Array, Layout, Tensor
 from ...protocol.messages import NO_VERSION, Form, Patch, Piece, Rollback
 from ...runtime.lane import Lane
+from ...runtime.loan import Loan, SetAside
 from .download import Download
 
 SpanCopy = dict[int, Array]  # by tensor
@@ -29,22 +30,6 @@ class Mirror(Protocol):
         """Apply a piece to `held` and to the caller's array. False leaves `held` to the replica."""
 
 
-class Loan:
-    """A replica's arrays, for another thread to read once. A patch copies only those that are still due."""
-
-    def __init__(self, arrays: list[Array]) -> None:
-        self._arrays = dict(enumerate(arrays))
-        self.due = set(self._arrays)
-
-    def __iter__(self) -> Iterator[Array]:
-        for index in range(len(self._arrays)):
-            yield self._arrays.pop(index)
-            self.due.discard(index)
-
-    def end(self) -> None:
-        self.due.clear()
-
-
 class Replica(Download):
     """Its arrays are flat. They may be shared with snapshots, and are then copied before a write."""
 
@@ -53,6 +38,7 @@ class Replica(Download):
         layout: Layout,
         codec: Codec,
         lane: Lane,
+        place_aside: Callable[[], SetAside],
         arrays: list[Array] | None = None,
         version: int = NO_VERSION,
     ) -> None:
@@ -60,12 +46,13 @@ class Replica(Download):
         self._layout = layout
         self._codec = codec
         self._lane = lane
+        self._place_aside = place_aside
         self.arrays = arrays or [np.zeros(tensor.size, tensor.master) for tensor in layout.tensors]
         self.weight = 0.0
         self.rollback: Rollback | None = None  # the last up to its version
         self.whole_version = version  # what the arrays are; NO_VERSION while they are between versions
         self.damaged = False
-        self._lent: list[set[int]] = []  # what is due of each loan
+        self._loans: list[Loan[int]] = []
         self._shared: set[int] = set()
         self._mirror: Mirror | None = None
         # By shard, with the frames that are set aside: the last version to arrive whole, and chunks since.
@@ -76,7 +63,8 @@ class Replica(Download):
 
     def fork(self) -> "Replica":
         """Only between downloads."""
-        twin = Replica(self._layout, self._codec, self._lane, list(self.share()), self.version)
+        arrays = list(self.share())
+        twin = Replica(self._layout, self._codec, self._lane, self._place_aside, arrays, self.version)
         twin.weight = self.weight
         twin.rollback = self.rollback
         twin.share()
@@ -88,9 +76,9 @@ class Replica(Download):
             array.flags.writeable = False
         return self.arrays
 
-    def lend(self) -> Loan:
-        loan = Loan(self.arrays)
-        self._lent = [*filter(None, self._lent), loan.due]
+    def lend(self) -> Loan[int]:
+        loan = Loan(dict(enumerate(self.arrays)), self._place_aside())
+        self._loans = [*(earlier for earlier in self._loans if not earlier.is_over), loan]
         return loan
 
     def pause(self, allocate: Allocate | None = None) -> None:
@@ -171,14 +159,21 @@ class Replica(Download):
 
     def _queue(self, request: int | None, patch: Patch) -> None:
         self.whole_version = NO_VERSION
-        if readers := [tensors for tensors in (self._shared, *self._lent) if tensors]:
-            for index in {p.tensor for p in patch.pieces if any(p.tensor in tensors for tensors in readers)}:
-                for tensors in readers:
-                    tensors.discard(index)
-                self._lane.add(None, partial(self._unshare, index), len(self.arrays[index]))
+        if self._shared or self._loans:
+            self._make_writable({piece.tensor for piece in patch.pieces})
         # Chunks of one version never overlap, but rows may overlap anything.
         step = None if patch.pieces and patch.pieces[0].form is Form.ROWS else (request, patch.version)
         self._lane.add(step, partial(self._apply, patch, self._mirror), elements_in(patch.pieces))
+
+    def _make_writable(self, tensors: set[int]) -> None:
+        self._loans = [loan for loan in self._loans if not loan.is_over]
+        for index in tensors:
+            if index in self._shared:
+                self._shared.remove(index)
+                self._lane.add(None, partial(self._unshare, index), len(self.arrays[index]))
+            for loan in self._loans:
+                if loan.is_due(index):
+                    self._lane.add(None, partial(loan.release, index), len(self.arrays[index]))
 
     def _unshare(self, index: int) -> None:
         self.arrays[index] = self.arrays[index].copy()

@@ -14,6 +14,7 @@ from ...protocol.parts import is_compared
 from ...protocol.rows import checked_indices
 from ...runtime.options import resolve
 from ..snapshot import Snapshot, snapshot_of, with_complex
+from . import footprint
 from .base import Base, SyncPhase
 from .calls import Condition, Steps, Turns
 from .delta import Delta
@@ -23,7 +24,7 @@ from .links import Links
 from .logbook import Logbook
 from .pieces import tensor_named
 from .push import Pushed, Replacement
-from .remainders import Handover, PushRemainders, ReadRemainder
+from .remainders import Handover, PushRemainders, ReadRemainder, in_parts
 from .replica import FetchedRows, Replica
 from .supplier import Stock, Supplier
 from .transfers import Transfers
@@ -285,11 +286,19 @@ class OpenState:
             with self.base.holding(arrays):
                 yield from self.base.require()
                 yield from self._land()
-                if delta := (yield from self._send_remainders(self.base.owed)):
+                before = self.inflight.seq
+                try:
+                    delta = yield from self._send_remainders(self.base.owed)
+                except Exception:
+                    if self.inflight.seq != before:  # a part has left, and must not go again
+                        yield from self.base.load()
+                    raise
+                if delta:
                     yield from self.base.load()  # before the wait, which may be interrupted
                     yield from self._transfers.committed(delta)
 
     def _send_remainders(self, in_arrays: ReadRemainder | None) -> Steps[Delta | None]:
+        """Gives the last part, whose verdict is still to come. An interruption loses the unsent parts."""
         if self.settings.codec.lossless:
             return None
         self._links.calls.enter("encode")
@@ -310,11 +319,21 @@ class OpenState:
         if not any(pieces.values()):
             return None
         origin = _oldest(self._remainders.version, self.base.version if in_arrays in sources else None)
-        delta = Delta(self.inflight.next_push(0.0, origin))
-        delta.push.remainder = "picked" if None in influences else "added"
-        yield from self._transfers.send(delta, pieces, handover.fill)
-        self._remainders.clear()
-        self._last_synced = None
+        delta = None
+        try:
+            for part in in_parts(pieces, footprint.HANDOVER_BYTES):
+                if delta:
+                    yield from self._transfers.committed(delta)
+                delta = Delta(self.inflight.next_push(0.0, origin))
+                delta.push.remainder = "picked" if None in influences else "added"
+                yield from self._transfers.send(delta, part, handover.fill)
+        except Exception:
+            lost = "State %r gets only a part of what its codec held back here, since that was interrupted."
+            logger.warning(lost, self.name)
+            raise
+        finally:
+            self._remainders.clear()
+            self._last_synced = None
         return delta
 
     def finish(self, arrays: Mapping[str, Array], peers: int) -> Steps[None]:

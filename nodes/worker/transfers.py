@@ -7,11 +7,13 @@ from ...protocol.errors import UnreachableError, error_named
 from ...protocol.frames import Allocate, Fill
 from ...protocol.layout import Array, Layout
 from ...runtime.lane import Lane
+from ...runtime.loan import SetAside, in_memory
 from ...runtime.options import Settings
 from ...runtime.rules import influence
 from .calls import Condition, Steps
 from .delta import Delta
 from .download import Download
+from .footprint import is_large
 from .inflight import InFlight
 from .links import Links
 from .pieces import Pieces
@@ -34,6 +36,10 @@ class Transfers:
         self._layout = layout
         self._codec = settings.codec
         self._rule = settings.rule
+
+    def place_aside(self) -> SetAside:
+        """For what is about as large as the state, and seldom read."""
+        return self._links.host.overflow() if is_large(self._layout.nbytes) else in_memory
 
     def until(self, condition: Condition) -> Steps[None]:
         return self._links.until(condition, self.inflight)
@@ -94,7 +100,7 @@ class Transfers:
 
     def replica(self, arrays: list[Array] | None = None, version: int = m.NO_VERSION) -> Replica:
         self._links.host.load_kernels(self._layout.traffic, self._layout.float_sizes)
-        return Replica(self._layout, self._codec, self.lane, arrays, version)
+        return Replica(self._layout, self._codec, self.lane, self.place_aside, arrays, version)
 
     def catch_up(self, replica: Replica) -> Steps[None]:
         replica.resume(None)

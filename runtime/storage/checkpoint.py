@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from ...protocol.errors import StorageError
+from .appending import Appender
 from .disk import Checkpoint
-from .files import damaged, write_atomically
+from .files import damaged, replacing
 
 _PREFIX = "array/"
 _BLOCK_BYTES = 1 << 20
+_CACHED_BYTES = 64 << 20  # a larger file bypasses the page cache, where the journal's syncs would wait for it
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -41,18 +43,31 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, labels: dict[str, str])
     tensors["meta"] = np.frombuffer(checkpoint.meta, np.uint8)
     header = _header_of({**tensors, "checksum": np.empty(8, np.uint8)}, labels)
 
-    def parts() -> Iterator[bytes | memoryview]:
-        checksum = xxh3_64(header)
-        yield header
-        for array in tensors.values():
-            step = _BLOCK_BYTES // array.itemsize
-            for start in range(0, array.size, step):
-                block = np.ascontiguousarray(array[start : start + step], array.dtype.newbyteorder("<"))
-                checksum.update(block.data)
-                yield block.view(np.uint8).data
-        yield checksum.digest()
+    def blocks() -> Iterator[NDArray[np.uint8]]:
+        for name, array in checkpoint.arrays.items():
+            yield from checkpoint.blocks(name) if checkpoint.blocks else _blocks_of(array)
+        yield tensors["meta"]
 
-    write_atomically(path, parts())
+    is_large = sum(array.nbytes for array in tensors.values()) > _CACHED_BYTES
+    checksum = xxh3_64(header)
+    with replacing(path) as file:
+        appender = Appender(file)
+        offset = file.write(0, header)
+        for block in blocks():
+            checksum.update(block.data)
+            if not is_large:
+                offset = file.write(offset, block.data)
+            elif block[:64].any() or block.max(initial=0):
+                offset = appender.write(offset, b"", block.data, cached=False)
+            else:
+                offset += len(block)  # a hole. After the exact ending, that is all of the remainder
+        file.write(offset, checksum.digest())
+
+
+def _blocks_of(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    step = _BLOCK_BYTES // array.itemsize
+    for start in range(0, array.size, step):
+        yield np.ascontiguousarray(array[start : start + step], array.dtype.newbyteorder("<")).view(np.uint8)
 
 
 def _header_of(tensors: dict[str, NDArray[Any]], labels: dict[str, str]) -> bytes:
@@ -73,7 +88,10 @@ def _header_of(tensors: dict[str, NDArray[Any]], labels: dict[str, str]) -> byte
     return len(text).to_bytes(8, "little") + text
 
 
-def read_checkpoint(path: Path) -> tuple[Checkpoint, dict[str, str]]:
+def read_checkpoint(
+    path: Path, into: dict[str, NDArray[Any]] | None = None
+) -> tuple[Checkpoint, dict[str, str]]:
+    """With `into`, arrays are read in place, before they are checked, and any others are only checked."""
     with path.open("rb") as file:
         length = os.fstat(file.fileno()).st_size
         prefix = file.read(8)
@@ -84,11 +102,18 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, dict[str, str]]:
         labels, entries = _parse_header(path, header, length - 8 - header_bytes)
         checksum = xxh3_64(prefix + header)
         tensors: dict[str, NDArray[Any]] = {}
+        unwanted = np.empty(_BLOCK_BYTES, np.uint8)
         for name, entry in list(entries.items())[:-1]:
-            tensors[name] = np.empty(entry.shape, _DTYPES[entry.dtype])
-            view = tensors[name].view(np.uint8).data
-            for start in range(0, len(view), _BLOCK_BYTES):
-                block = view[start : start + _BLOCK_BYTES]
+            size = entry.data_offsets[1] - entry.data_offsets[0]
+            if into is None or name == "meta":
+                tensors[name] = np.empty(entry.shape, _DTYPES[entry.dtype])
+            elif (place := into.get(name.removeprefix(_PREFIX))) is not None:
+                if (place.dtype, place.shape) != (_DTYPES[entry.dtype], entry.shape):
+                    raise damaged(path, f"{name} is not the array that the state has")
+                tensors[name] = place
+            for start in range(0, size, _BLOCK_BYTES):
+                rest = tensors[name].view(np.uint8)[start:] if name in tensors else unwanted[: size - start]
+                block = rest[:_BLOCK_BYTES].data
                 file.readinto(block)
                 checksum.update(block)
         if file.read(9) != checksum.digest():

@@ -1,6 +1,6 @@
 """Storage as a broker's core sees it. `writer.py` provides it, and so does the simulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,8 +11,11 @@ from ...protocol.frames import Frame
 
 @dataclass
 class Checkpoint:
+    """With `blocks`, the arrays may be changing: they give the shapes, and it gives each one's bytes."""
+
     meta: bytes
     arrays: dict[str, NDArray[Any]]
+    blocks: Callable[[str], Iterable[NDArray[Any]]] | None = None
 
 
 KeptKey = tuple[int, int]  # a state and a version
@@ -27,7 +30,8 @@ class Shelf(Protocol):
     def put(self, key: KeptKey, arrays: KeptArrays) -> None:
         """It is durable once this returns. A failure harms nothing else."""
 
-    def get(self, key: KeptKey) -> KeptArrays: ...
+    def get(self, key: KeptKey, into: KeptArrays | None = None) -> KeptArrays:
+        """With `into`, all is checked but only those arrays are wanted, and they may be read in place."""
 
     def remove(self, key: KeptKey) -> None: ...
 

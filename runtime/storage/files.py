@@ -88,13 +88,19 @@ def spare_bytes(directory: Path | str) -> int:
 
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    with replacing(path) as file:
+        offset = 0
+        for part in parts:
+            offset = file.write(offset, part)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[File]:
     """After a crash, `path` has its old content or all of the new."""
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
         file = File(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), unfinished)
-        offset = 0
-        for part in parts:
-            offset = file.write(offset, part)
+        yield file
         flush(file.descriptor)
         unfinished.replace(path)
     finally:

@@ -31,7 +31,7 @@ class FileShelf:
         return {(int(match[1], 16), int(match[2])) for match in matches}
 
     def put(self, key: KeptKey, arrays: KeptArrays) -> None:
-        flat = {f"{tensor}/{name}": array for tensor, own in arrays.items() for name, array in own.items()}
+        flat = _flat(arrays)
         if self._read_only:
             self._unwritten[key] = _nested({name: array.copy() for name, array in flat.items()})
             return
@@ -46,12 +46,12 @@ class FileShelf:
             )
             raise StorageError(f"The disk of {self._directory} {cause}.") from None
 
-    def get(self, key: KeptKey) -> KeptArrays:
+    def get(self, key: KeptKey, into: KeptArrays | None = None) -> KeptArrays:
         if key in self._unwritten:
             return self._unwritten[key]
         path = self._path(key)
         try:
-            checkpoint, labels = read_checkpoint(path)
+            checkpoint, labels = read_checkpoint(path, None if into is None else _flat(into))
         except OSError as error:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
         except StorageError:
@@ -71,6 +71,10 @@ class FileShelf:
 
     def _labels(self, key: KeptKey) -> dict[str, str]:
         return {"store": self._store, "state": str(key[0]), "version": str(key[1])}
+
+
+def _flat(arrays: KeptArrays) -> dict[str, Array]:
+    return {f"{tensor}/{name}": array for tensor, own in arrays.items() for name, array in own.items()}
 
 
 def _nested(flat: dict[str, Array]) -> KeptArrays:

@@ -9,6 +9,7 @@ from itertools import count
 from random import Random
 
 from syncline.protocol import frames
+from syncline.runtime.loan import in_memory
 from syncline.runtime.stopwatch import Stopwatch
 
 
@@ -44,6 +45,7 @@ class Process:
     """One life of a program: the `Host` of a core. A restart is a new process with the same name."""
 
     allocate = allocate_pages = staticmethod(frames.allocate)
+    overflow = staticmethod(lambda: in_memory)
     one_blas_thread = staticmethod(nullcontext)
     temporary_file = staticmethod(tempfile.TemporaryFile)
 

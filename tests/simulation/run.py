@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from syncline.nodes.broker import admission, archive, checkpoints, legacy
+from syncline.nodes.broker import admission, archive, checkpoints, footprint, legacy
 from syncline.nodes.broker.leader import forecast
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.catalog import Catalog
@@ -19,7 +19,7 @@ from syncline.protocol import frames, layout, parts
 from syncline.protocol.codecs import CODECS
 from syncline.protocol.frames import decode
 from syncline.protocol.messages import Ping, Upload
-from syncline.runtime import lane
+from syncline.runtime import lane, loan
 from syncline.runtime.limits import Limits
 from syncline.runtime.net import channel
 from syncline.runtime.rules import RULES, TrimmedMean
@@ -183,6 +183,11 @@ class Run:
         shrink(outbox, "FLIGHT_BYTES", random.choice([1, 1 << 20]))
         shrink(legacy, "PART_BYTES", 1000)
         shrink(outbox, "_LEAST_FLIGHT_BYTES", 200)
+        shrink(loan, "BLOCK_BYTES", 16)
+        if random.getstate()[1][0] % 2:  # half of the seeds, without a draw
+            shrink(footprint, "SMALL_BYTES", 0)
+            shrink(footprint, "COPIED_BYTES", 0)
+            shrink(footprint, "_CACHED_SHARE", 2)
         if random.random() < 0.25:
             shrink(channel, "FIRST_CREDIT", 300)
             shrink(channel, "WINDOW_BYTES", 1000)

@@ -62,7 +62,7 @@ def test_nothing_leaks_through_a_rollback_and_each_replays_to_the_same_bits():
     [
         (LedState, "_voiding", "leaked"),
         (base.Base, "_crosses_a_rollback", "leaked"),
-        (Span, "overwrite", "names"),
+        (Span, "restore", "names"),
     ],
 )
 def test_a_rollback_that_skips_a_step_is_noticed(monkeypatch, owner, name, complaint):
@@ -100,8 +100,8 @@ def shards_vouch_for_deltas_before_they_are_synced(plant):
 
 def checkpoints_lose_the_momentum(plant, lost="slot0"):
     def save(original, disk, checkpoint, *others):
-        for name, array in checkpoint.arrays.items():
-            array *= not name.endswith(lost)
+        blocks = checkpoint.blocks or (lambda name: [checkpoint.arrays[name].view("uint8")])
+        checkpoint.blocks = lambda name: (block * (not name.endswith(lost)) for block in blocks(name))
         original(disk, checkpoint, *others)
 
     wrapped(plant, Disk, "save", save)

@@ -157,9 +157,16 @@ class Planner:
         if worker.plan == self._number == push.pace.plan:
             return None
         worker.plan = self._number
+        return self._plan_for(push.sender, chosen)
+
+    def plan_for_joiner(self, sender: int) -> SyncPlan | None:
+        """So that its first delta is cut like the others'. None unless the plan sets the pace."""
+        return self._plan_for(sender, self.forecast) if self.forecast and not self._waits_for_all else None
+
+    def _plan_for(self, sender: int, chosen: Forecast) -> SyncPlan:
         way = chosen.way
         return SyncPlan(
-            push.sender,
+            sender,
             self._number,
             way.fragments,
             way.codec,
@@ -167,7 +174,7 @@ class Planner:
             chosen.interval,
             chosen.pause,
             chosen.limit.value,
-            push.sender in self.behind,
+            sender in self.behind,
         )
 
     @property

@@ -261,6 +261,7 @@ class Leader:
             _check_fetch(state.layout, message)
             message.have = m.NO_VERSION if sender.is_outdated else message.have
             self.log.order(m.Order(None, [m.Serve(client.peer.hello.client, state.key, message)]))
+            state.note_fetch(sender, message)
         elif isinstance(message, m.Draw):
             if sender.id not in state.record.members:
                 return self._reply(client.peer, m.Dealt(message.request))

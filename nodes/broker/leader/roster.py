@@ -40,6 +40,7 @@ class Sender:
     recent: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))  # time, samples
     upload_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     sketch: list[float] = field(default_factory=list)
+    is_downloading: bool = False  # as a late joiner, so that rounds do not wait for it
     was_told_of_same_deltas: bool = False
     is_outdated: bool = False  # it knows an earlier codec or layout, so it can follow no patch
 

@@ -17,6 +17,7 @@ from ....protocol.messages import (
     Commit,
     Counted,
     Drop,
+    Fetch,
     Finish,
     Lost,
     Notice,
@@ -154,6 +155,23 @@ class LedState:
         self.refilling.forget(sender.id)
         self.planner.forget(sender.id)
         self.advance()
+
+    def note_fetch(self, sender: Sender, fetch: Fetch) -> None:
+        """Workers that start together wait for each other. Rounds that are under way await no download."""
+        if sender.id not in self.schedule.members:
+            return
+        receipts = self.record.receipts
+        if fetch.joining and any(receipts[member].version > 0 for member in self.record.members):
+            sender.is_downloading = True
+            self.schedule.go_on_without(sender.id)
+            self.advance()
+        elif sender.is_downloading:
+            sender.is_downloading = False
+            # Under `auto` nobody is in step with a joiner anyway, so it is awaited from its first delta on.
+            if plan := self.planner.plan_for_joiner(sender.id):
+                self.roster.tell(sender.id, plan)
+            else:
+                self.schedule.await_again(sender.id)
 
     def finish(self, sender: Sender, finish: Finish) -> None:
         self.roster.finish(sender, finish)

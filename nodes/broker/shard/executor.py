@@ -65,6 +65,7 @@ class Shard:
         self.budget = ReaderBudget()
         self.shelving = Shelving(shelf, resources.stopwatch)
         self.merged_elements = 0
+        self.after_commit: Callable[[], None] = lambda: None
         # These two time the first checkpoint.
         self.restored_index = self.ledger.index
         self.replayed_bytes = 0
@@ -110,12 +111,18 @@ class Shard:
     @property
     def held_bytes(self) -> int:
         """The memory that its states take now."""
-        states = sum(state.footprint.array_bytes + state.patch_bytes for state in self.states.values())
+        states = sum(
+            state.footprint.array_bytes + state.patches.resident_bytes for state in self.states.values()
+        )
         return states + self.budget.charged_bytes + self._resident_bytes
 
     @property
     def peak_bytes(self) -> int:
         return peak_bytes([state.footprint for state in self.states.values()], self._limits, bool(self._disk))
+
+    @property
+    def has_stagings(self) -> bool:
+        return bool(self._stagings)
 
     def oldest_segment(self, newest: int) -> int:
         return min([newest, *self.unexecuted, *(staging.segment for staging in self._stagings.values())])
@@ -296,7 +303,7 @@ class Shard:
             self._refill(entry)
         elif isinstance(entry, Retune):
             old = self.states[entry.state]
-            self.budget.allowed_bytes -= old.span.nbytes
+            self.budget.allowed_bytes -= old.footprint.cache_bytes
             self._add_state(entry.state)
             self.states[entry.state].take_over(old)
         elif isinstance(entry, Keep):
@@ -346,7 +353,7 @@ class Shard:
             self.collectors.pop(gone, None)
             self.states[gone].drop_cache()
             self.shelving.forget_all(self.states[gone])
-            self.budget.allowed_bytes -= self.states.pop(gone).span.nbytes
+            self.budget.allowed_bytes -= self.states.pop(gone).footprint.cache_bytes
             self._release(*(self._stagings.pop(key) for key in list(self._stagings) if key[0] == gone))
 
     def _add_state(self, state: int) -> None:
@@ -355,7 +362,7 @@ class Shard:
         self.states[state] = ServedState(
             state, record, self.ledger.shards, self.index, self._host, self._resources, self.budget
         )
-        self.budget.allowed_bytes += self.states[state].span.nbytes
+        self.budget.allowed_bytes += self.states[state].footprint.cache_bytes
 
     def _merge(self, logged: Logged, commit: Commit, readers: list[Reader]) -> None:
         state = self.states[commit.state]
@@ -375,6 +382,7 @@ class Shard:
         if state.takes_part:
             self.merged_elements += state.merge(commit, sources, readers)
         state.lane.then(partial(self._merged, used))
+        self.after_commit()
 
     def _merged(self, used: list[Staging]) -> None:
         self._release(*used)

@@ -34,6 +34,7 @@ from ....runtime.host import Resources
 from ....runtime.lane import INLINE_ELEMENTS
 from ....runtime.options import Settings
 from ....runtime.rules import Iso, add_remainders, add_step
+from ....runtime.storage.disk import KeptArrays
 from .bands import Chunks, band_batches, band_of, step_band
 from .staging import Source
 from .terms import by_content, in_one_codec, terms_of
@@ -48,11 +49,17 @@ class FrameJob(NamedTuple):
     step: int | None  # jobs of one step touch different elements
     work: Callable[[], list[Frame]]
     elements: int
+    patches: list[Patch]  # the frames that it returns, without their data
 
 
 class PatchPlan(NamedTuple):
     jobs: list[FrameJob]
     size: int  # bytes of data in the frames that the jobs will return
+
+    @property
+    def tensors(self) -> set[int]:
+        """A merge changes no others."""
+        return {piece.tensor for job in self.jobs for patch in job.patches for piece in patch.pieces}
 
 
 class _Pass(NamedTuple):
@@ -125,6 +132,10 @@ class Span:
             for name, array in own.items():
                 array[:] = arrays[index].get(name, 0) if with_memory or name == "values" else 0
 
+    def restore(self, read: Callable[[KeptArrays], KeptArrays], with_memory: bool) -> None:
+        """From a kept version, which is read in place."""
+        self.overwrite(read(self.arrays), with_memory)
+
     def _chunk(self, piece: Piece) -> list[Array]:
         return self._part(piece.tensor, piece.start, piece.stop)
 
@@ -147,7 +158,8 @@ class Span:
             for batch in batches(pieces) or [[]]:
                 patches.append(Patch(self._state, version, len(patches), False, batch, NO_DATA))
             elements = max(cost * elements_in(pieces), 0 if inline else INLINE_ELEMENTS + 1)
-            jobs.append(FrameJob(step, partial(_build, patches[first:], fill, self._resources), elements))
+            own = patches[first:]
+            jobs.append(FrameJob(step, partial(_build, own, fill, self._resources), elements, own))
         patches[-1].last = True
         return PatchPlan(jobs, sum(piece.size for _, pieces in groups for piece in pieces))
 
@@ -165,6 +177,10 @@ class Span:
         parts = enumerate(parts_of(self.tensors, self.bounds))
         pieces = (piece for number, part in parts if number in wanted for piece in part)
         return self._plan(version, _Pass(batches(pieces), self._read_chunk))
+
+    def read_frame(self, patch: Patch) -> Frame:
+        """For one whose pieces are all values."""
+        return _build([patch], self._read_chunk, self._resources)[0]
 
     def _read_chunk(self, piece: Piece, data: Array) -> None:
         data[:] = self._chunk(piece)[0].view(np.uint8)
@@ -253,7 +269,8 @@ class Span:
             # Rows are added after the chunks are merged, and before the first of them is read back.
             at = next(number for number, job in enumerate(plan.jobs) if job.step == 1)
             elements = 4 * elements_in(source.piece for source in sparse)
-            plan.jobs[at] = FrameJob(None, partial(self._add_rows, sparse, plan.jobs[at].work), elements)
+            work = partial(self._add_rows, sparse, plan.jobs[at].work)
+            plan.jobs[at] = FrameJob(None, work, elements, plan.jobs[at].patches)
         return plan
 
     def _pass_by_bands(self, rule: Iso, chunks: Chunks, commit: Commit, round_size: int) -> _Pass:

@@ -5,20 +5,25 @@ let one reader hold up others, so what does not fit in memory is *parked* in tem
 """
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from ....protocol.errors import StorageError
 from ....protocol.frames import Frame
+from ....protocol.layout import Array
 from ....runtime.host import Host
+from ....runtime.loan import Recall, in_memory
 from ....runtime.net.channel import Channel
 from ....runtime.storage.disk import Extent
 
 logger = logging.getLogger("syncline")
 
-SPARE_BYTES = 16 << 20  # of answers in memory, beyond one copy of each span
+SPARE_BYTES = 16 << 20  # of answers in memory, beyond each state's own allowance
 FLIGHT_BYTES = 32 << 20  # sent and not yet acknowledged; divided among the readers that are being served
 _LEAST_FLIGHT_BYTES = 256 << 10
 _RETRY_SECONDS = 1.0
@@ -26,12 +31,24 @@ _RETRY_SECONDS = 1.0
 FrameOnDisk = Extent | StorageError
 
 
+class LiveFrame(NamedTuple):
+    """A frame of values that is made from the span when it is due. Before they change, it is replaced."""
+
+    tensors: frozenset[int]
+    make: Callable[[], Frame]
+
+
+OutgoingPart = Frame | FrameOnDisk | LiveFrame
+
+
 @dataclass(eq=False)
 class Outgoing:
     """A patch, a lossless copy of a span, or rows of it. Encoded once, whoever asks."""
 
     size: int
-    parts: list[Frame | FrameOnDisk] = field(default_factory=list)
+    parts: list[OutgoingPart] = field(default_factory=list)
+    is_live: bool = False  # its parts begin as live frames
+    queued: Counter[int] = field(default_factory=Counter)  # by part: in how many outboxes it waits
     uses: int = 0  # frames that wait in an outbox, and plans to put some there
     charged: bool = False  # to the budget
 
@@ -46,6 +63,7 @@ class ReaderBudget:
     def __init__(self) -> None:
         self.allowed_bytes = SPARE_BYTES
         self.charged_bytes = 0
+        self.outboxes: set[Outbox] = set()  # all that are open
         self.served: set[Outbox] = set()  # those with frames waiting or in flight
         self.park: Callable[[Frame], Extent] | None = None  # None in a replay, which has no readers
 
@@ -69,6 +87,13 @@ class ReaderBudget:
         except StorageError as error:
             return StorageError(str(error))  # without the traceback, which would keep the frame
 
+    def set_aside(self, data: Array) -> Recall:
+        """For a checkpoint, which must be written even if the disk has no room for this."""
+        extent = self.parked(data.data)
+        if isinstance(extent, StorageError):
+            return in_memory(data)
+        return lambda: np.frombuffer(extent.read(0, extent.size), np.uint8)
+
     @property
     def window(self) -> int:
         return max(_LEAST_FLIGHT_BYTES, FLIGHT_BYTES // max(1, len(self.served)))
@@ -91,10 +116,13 @@ class Outbox:
         self._queue: deque[tuple[Outgoing, int]] = deque()
         self._reading_back = False
         self._unasked_bytes = 0  # sent since an acknowledgement was last asked for
+        self.versions: dict[int, int] = {}  # by state: the newest that it was given
+        budget.outboxes.add(self)
 
     def add(self, answer: Outgoing, part: int) -> None:
         if self._channel:
             answer.uses += 1
+            answer.queued[part] += 1
             self._queue.append((answer, part))
             self._budget.served.add(self)
             self.flush()
@@ -115,6 +143,10 @@ class Outbox:
             part = answer.parts[index]
             if isinstance(part, bytes | memoryview):
                 self._send(channel, part)
+            elif isinstance(part, LiveFrame):
+                frame = part.make()
+                if answer.parts[index] is part:  # or a merge may have begun meanwhile
+                    self._send(channel, frame)
             elif isinstance(part, StorageError):
                 return self._give_up(part)
             else:
@@ -128,11 +160,17 @@ class Outbox:
     def close(self) -> None:
         self._channel = None
         self._budget.served.discard(self)
+        self._budget.outboxes.discard(self)
         while self._queue:
-            self._budget.release(self._queue.popleft()[0])
+            self._pop()
+
+    def _pop(self) -> None:
+        answer, part = self._queue.popleft()
+        answer.queued[part] -= 1
+        self._budget.release(answer)
 
     def _send(self, channel: Channel, frame: Frame) -> None:
-        self._budget.release(self._queue.popleft()[0])
+        self._pop()
         self._unasked_bytes += len(frame)
         channel.send_frame(frame)
 

@@ -87,16 +87,16 @@ class Shelving:
 
     # Reading
 
-    def read(self, state: int, version: int) -> KeptArrays:
+    def read(self, state: int, version: int, into: KeptArrays | None = None) -> KeptArrays:
         assert self._shelf
-        return self._shelf.get((state, version))
+        return self._shelf.get((state, version), into)
 
     def check(self, state: ServedState, version: int, rollback: int) -> None:
         """Read all of it, since a shard that cannot execute a rollback cannot go on."""
 
         def problem() -> str:
             try:
-                self.read(state.key, version)
+                self.read(state.key, version, into={})
             except StorageError as error:
                 return str(error)
             return ""
@@ -107,9 +107,9 @@ class Shelving:
             )
 
     def roll_back(self, state: ServedState, version: int, index: int) -> None:
-        def read() -> KeptArrays:
+        def read(into: KeptArrays) -> KeptArrays:
             try:
-                return self.read(state.key, version)
+                return self.read(state.key, version, into)
             except StorageError as error:
                 raise StorageError(
                     f"{error} The rollback to version {version} needs it. Restore it from a copy."

@@ -1,26 +1,29 @@
 """One state on one shard: merges in log order, and streams patches to the workers that follow it."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from ....protocol.errors import Error
-from ....protocol.frames import Frame, encode
-from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected
+import numpy as np
+
+from ....protocol.errors import Error, StorageError
+from ....protocol.frames import encode
+from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected, Patch
 from ....runtime.host import Host, Resources
 from ....runtime.lane import NEVER_INLINE, Lane
+from ....runtime.loan import Loan
 from ....runtime.options import resolve
 from ....runtime.rules import Iso
 from ....runtime.storage.disk import KeptArrays
-from ..footprint import Footprint
+from .. import footprint
 from ..ledger import StateRecord
-from .merge import PatchPlan, Span
-from .outbox import FrameOnDisk, Outbox, Outgoing, ReaderBudget
+from .merge import FrameJob, PatchPlan, Span
+from .outbox import LiveFrame, Outbox, Outgoing, OutgoingPart, ReaderBudget
+from .patches import Patches
 from .staging import Source
 
-_MOST_PATCHES = 256
 _FEW_BYTES = 4096  # of an answer, which then needs no size for its reader's progress
+_UNWANTED = StorageError("No reader was waiting for this frame when its values changed.")
 
 Reader = tuple[Outbox, Fetch]
 _StreamStart = Callable[[], None]  # sends a stream's Begin, and the frames that exist already
@@ -30,8 +33,9 @@ class ServedState:
     """Owns a span, the lane that orders all work on it, and the frames that readers are sent.
 
     Merges and reads enter the lane in the log's order, so a fetch gets the same version from every shard.
-    It keeps the newest patches, together no larger than the span. Any other answer is charged to the
-    budget or parked, and that is decided before the lane can make the next.
+    A large span's values are not copied for readers or for a checkpoint. Instead `_before_changing` sets
+    aside what those still lack. Any answer but the latest patches is charged to the budget or parked, and
+    that is decided before the lane can make the next.
     """
 
     def __init__(
@@ -54,10 +58,12 @@ class ServedState:
         layout = record.definition.layout(shards)
         self.takes_part = shard in layout.spans
         self.span = Span(state, layout, shard, self.settings, resources)
-        self.footprint = Footprint.of(layout, shard, self.settings)
+        self.footprint = footprint.Footprint.of(layout, shard, self.settings)
         self.lane = Lane(host)
-        self._patches: deque[Outgoing] = deque()
-        self.patch_bytes = 0
+        self.patches = Patches(state, self.span.nbytes, self.footprint.cache_bytes, budget)
+        self._live: list[Outgoing] = []  # answers that may still have live frames
+        self._loan: Loan[tuple[int, str]] | None = None
+        self._changed_at = dict.fromkeys(self.span.arrays, 0)  # by tensor: the last version that did
         self._whole: Outgoing | None = None  # the newest version's values, once made; this is one of its uses
         self._steps = 0
         resources.load_kernels(layout.traffic, layout.float_sizes)
@@ -72,14 +78,19 @@ class ServedState:
         plain = commit.replace or not commit.deltas or self.settings.codec.lossless
         dense = all(source.piece.form is not Form.ROWS for source in sources)
         # A patch of every chunk's values is a lossless copy already.
-        self._add_version(plan, readers, is_whole=plain and dense and plan.size == self.span.nbytes)
+        is_whole = plain and dense and plan.size == self.span.nbytes
+        # Not in a lossless round, whose frames leave faster from the merge itself.
+        is_live = dense and (commit.replace or not commit.deltas)
+        self._add_version(plan, readers, is_whole=is_whole, is_live=is_live)
         return sum(job.elements for job in plan.jobs)
 
-    def roll_back(self, read: Callable[[], KeptArrays], rule: str) -> None:
+    def roll_back(self, read: Callable[[KeptArrays], KeptArrays], rule: str) -> None:
         """`rule` is the one whose memory was kept. It means nothing to another."""
         with_memory = rule == self.settings.rule.name
-        self.lane.add(None, lambda: self.span.overwrite(read(), with_memory), NEVER_INLINE)
-        self._add_version(self.span.plan_whole(self.record.version), [], is_whole=True)
+        plan = self.span.plan_whole(self.record.version)
+        self._add_version(
+            plan, [], is_whole=True, is_live=True, first=partial(self.span.restore, read, with_memory)
+        )
 
     def take_over(self, old: "ServedState") -> None:
         """From the same state under other options. Its patches go, since they are in the old codec."""
@@ -87,18 +98,61 @@ class ServedState:
         with_memory = old.settings.rule.name == self.settings.rule.name
         self.lane.add(None, partial(self.span.overwrite, old.span.arrays, with_memory), self.span.elements)
         old._keep_whole(None)
-        while old._patches:
-            old._retire(old._patches.popleft())
+        old.patches.clear(self.lane)
 
-    def _add_version(self, plan: PatchPlan, readers: list[Reader], is_whole: bool) -> None:
-        patch = Outgoing(plan.size)
+    def lend(self) -> Loan[tuple[int, str]]:
+        """The arrays by tensor and name, as they are once the lane has done what it has now."""
+        arrays = self.span.arrays
+        lent = {(tensor, name): array for tensor, own in arrays.items() for name, array in own.items()}
+        self._loan = Loan(lent, self._budget.set_aside)
+        return self._loan
+
+    @property
+    def tensors_by_age(self) -> list[int]:
+        """Fragments take turns, so the first of these are likely to change next."""
+        return sorted(self._changed_at, key=self._changed_at.__getitem__)
+
+    def _before_changing(self, tensors: Collection[int]) -> None:
+        """Queue the setting aside of what a checkpoint and readers still need of these."""
+        self._changed_at |= dict.fromkeys(tensors, self.record.version)
+        if (loan := self._loan) and not loan.is_over:
+            self.lane.add(None, partial(self._release, loan, tensors), NEVER_INLINE)
+        self._live = [answer for answer in self._live if answer.uses]
+        for answer in self._live:
+            fits = answer.charged or self._budget.charge(answer)
+            self.lane.add(None, partial(self._replace_live, answer, tensors, fits), NEVER_INLINE)
+
+    def _release(self, loan: Loan[tuple[int, str]], tensors: Collection[int]) -> None:
+        for tensor in tensors:
+            for name in self.span.arrays[tensor]:
+                loan.release((tensor, name))
+
+    def _replace_live(self, answer: Outgoing, tensors: Collection[int], fits: bool) -> None:
+        """Its version is no longer the newest, so it gets no further readers."""
+        for index, part in enumerate(answer.parts):
+            if not isinstance(part, LiveFrame) or part.tensors.isdisjoint(tensors):
+                continue
+            if answer.queued[index]:
+                answer.parts[index] = part.make() if fits else self._budget.parked(part.make())
+            else:
+                answer.parts[index] = _UNWANTED
+
+    def _add_version(
+        self,
+        plan: PatchPlan,
+        readers: list[Reader],
+        *,
+        is_whole: bool,
+        is_live: bool,
+        first: Callable[[], None] | None = None,
+    ) -> None:
+        """`first` changes the arrays ahead of the plan's jobs."""
+        patch = Outgoing(plan.size, is_live=is_live and plan.size > footprint.SMALL_BYTES)
         self._keep_whole(patch if is_whole else None)
-        self._patches.append(patch)
-        self.patch_bytes += patch.size
-        while len(self._patches) > 1 and (
-            self.patch_bytes > self.span.nbytes or len(self._patches) > _MOST_PATCHES
-        ):
-            self._retire(self._patches.popleft())
+        self.patches.add(patch, self.record.version, self.lane)
+        self._before_changing(plan.tensors)
+        if first:
+            self.lane.add(None, first, NEVER_INLINE)
         listeners: dict[Outbox, _StreamStart] = {}
         others = []
         for outbox, fetch in readers:
@@ -137,16 +191,18 @@ class ServedState:
         elif self._whole and not self._whole.lost:
             self.lane.then(self._stream_start(outbox, fetch, [self._whole], whole=True))
         else:
-            # A copy, so that a download which outlasts many rounds still ends with one whole version.
             self._read(self.span.plan_whole(version), outbox, fetch)
 
-    def serve_kept(self, outbox: Outbox, fetch: Fetch, read: Callable[[int, int], KeptArrays]) -> None:
+    def serve_kept(
+        self, outbox: Outbox, fetch: Fetch, read: Callable[[int, int, KeptArrays], KeptArrays]
+    ) -> None:
         version = fetch.kept or 0
         begin = Begin(fetch.request, self.key, fetch.sender, version, 0.0, whole=True)
 
         def load() -> KeptArrays | Error:
+            blank = {t: {"values": np.empty_like(own["values"])} for t, own in self.span.arrays.items()}
             try:
-                return read(self.key, version)
+                return read(self.key, version, blank)
             except Error as error:
                 return error
 
@@ -176,7 +232,7 @@ class ServedState:
 
     def drop_cache(self) -> None:
         """Free a lossless copy that nobody is reading."""
-        if self._whole and self._whole.uses == 1 and self._whole not in self._patches:
+        if self._whole and self._whole.uses == 1 and self._whole not in self.patches:
             self._keep_whole(None)
 
     def _keep_whole(self, answer: Outgoing | None) -> None:
@@ -186,23 +242,10 @@ class ServedState:
         if answer:
             answer.uses += 1
 
-    def _retire(self, patch: Outgoing) -> None:
-        self.patch_bytes -= patch.size
-        if not patch.uses or self._budget.charge(patch):
-            return
-
-        def park() -> list[Frame | FrameOnDisk]:
-            """By now, the readers of a patch that was only queued may all have had it."""
-            frames = [part for part in patch.parts if isinstance(part, bytes | memoryview)]
-            return [self._budget.parked(frame) for frame in frames] if patch.uses else []
-
-        self.lane.add(None, park, NEVER_INLINE, partial(setattr, patch, "parts"))
-
     def _missing_patches(self, fetch: Fetch) -> list[Outgoing] | None:
-        behind = self.record.version - fetch.have
-        if fetch.have == NO_VERSION or fetch.rows is not None or not 0 <= behind <= len(self._patches):
+        if fetch.have == NO_VERSION or fetch.rows is not None:
             return None
-        return [self._patches[-back] for back in range(behind, 0, -1)]
+        return self.patches.last(self.record.version - fetch.have)
 
     def _stream_start(
         self, outbox: Outbox, fetch: Fetch, ready: list[Outgoing], whole: bool, coming: int = 0
@@ -218,6 +261,8 @@ class ServedState:
             begin.count = receipt.count
             begin.committed = None if receipt.version == record.version else receipt.version
             begin.gaps = [gap for gap in record.gaps if gap.until > min(fetch.have, receipt.version)]
+        if fetch.rows is None:
+            outbox.versions[self.key] = record.version
         for answer in ready:
             answer.uses += 1
 
@@ -231,11 +276,17 @@ class ServedState:
         return send
 
     def _read(self, plan: PatchPlan, outbox: Outbox, fetch: Fetch) -> None:
-        answer = Outgoing(plan.size)
+        answer = Outgoing(plan.size, is_live=fetch.rows is None and plan.size > footprint.SMALL_BYTES)
         if fetch.rows is None and plan.size == self.span.nbytes:
             self._keep_whole(answer)
         listeners = {outbox: self._stream_start(outbox, fetch, [], whole=True, coming=plan.size)}
-        self._run(plan, answer, listeners, "encode", park=not self._budget.charge(answer))
+        if answer.is_live:
+            plan = PatchPlan([FrameJob(job.step, list, 0, job.patches) for job in plan.jobs], plan.size)
+        self._run(plan, answer, listeners, "encode", park=not (answer.is_live or self._budget.charge(answer)))
+
+    def _live_frame(self, patch: Patch) -> LiveFrame:
+        tensors = frozenset(piece.tensor for piece in patch.pieces)
+        return LiveFrame(tensors, partial(self.span.read_frame, patch))
 
     def _run(
         self,
@@ -246,11 +297,13 @@ class ServedState:
         *,
         park: bool,
     ) -> None:
-        def make(work: Callable[[], list[Frame]]) -> tuple[list[Frame | FrameOnDisk], float]:
-            frames, seconds = self._stopwatch.timed(work)
+        def make(job: FrameJob) -> tuple[list[OutgoingPart], float]:
+            frames, seconds = self._stopwatch.timed(job.work)
+            if into.is_live:
+                return [self._live_frame(patch) for patch in job.patches], seconds
             return [self._budget.parked(frame) if park else frame for frame in frames], seconds
 
-        def done(result: tuple[list[Frame | FrameOnDisk], float]) -> None:
+        def done(result: tuple[list[OutgoingPart], float]) -> None:
             parts, seconds = result
             self._stopwatch.charge(phase, seconds)
             for part in parts:
@@ -261,8 +314,10 @@ class ServedState:
                     outbox.add(into, len(into.parts) - 1)
             self._budget.release(into)
 
+        if into.is_live:
+            self._live.append(into)
         self._steps += 1
         into.uses += len(plan.jobs)
         for job in plan.jobs:
             step = None if job.step is None else (self._steps, job.step)
-            self.lane.add(step, partial(make, job.work), NEVER_INLINE if park else job.elements, done)
+            self.lane.add(step, partial(make, job), NEVER_INLINE if park else job.elements, done)

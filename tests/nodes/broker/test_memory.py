@@ -34,8 +34,8 @@ async def test_a_state_that_would_kill_the_broker_is_refused_and_a_smaller_one_r
     broker = daemon().start()
     leave_spare(broker, 700 * MB)
     async with syncline.connect(broker.address) as client:
-        with pytest.raises(syncline.LimitError, match=r"needs 985 MB.*ulimit -v.*more shards"):
-            await client.open("model", model(200), codec="q4")
+        with pytest.raises(syncline.LimitError, match=r"needs 1,113 MB.*ulimit -v.*more shards"):
+            await client.open("model", model(400), codec="q4")
         state = await client.open("model", model(20), codec="q4")
         assert await state.push(model(20)) == 1
         assert np.allclose((await state.pull())["w"], 2)

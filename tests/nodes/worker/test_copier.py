@@ -97,7 +97,7 @@ async def test_training_goes_on_beside_a_slow_disk_and_does_not_change_what_is_w
     def write(folder, label, definition, loan, min_age):
         for array in loan:
             go_on.wait(60)
-            written.append((label.version, set(np.unique(array))))
+            written.append((label.version, set(np.unique(array.view(np.float32)))))
 
     monkeypatch.setattr(copier, "write_copy", write)
     async with syncline.Broker() as broker, syncline.connect(broker.address) as client:
