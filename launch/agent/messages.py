@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ...protocol.claim import Claim
 from ...protocol.copy_label import CopyLabel
+from ...protocol.messages import MemoryForStates
 from ...runtime.events import ProcessEvent
 
 # Starts every line from an agent, which tells it from whatever a login script prints.
@@ -69,6 +70,27 @@ class HostCopies(Struct):
 
     labels: list[tuple[bytes, CopyLabel]] = []
     unreadable: list[tuple[bytes, str]] = []  # with the reason
+
+
+class DiskRoom(Struct):
+    folder: bytes
+    device: int
+    free: int  # bytes
+
+
+class HostRoom(Struct):
+    memory: MemoryForStates | None  # None where the system does not say
+    disk: DiskRoom
+    temporary: DiskRoom
+
+
+class StateSize(Struct):
+    """In bytes, over all shards."""
+
+    values: int
+    arrays: int  # with the remainder and the rule's memory
+    kept: int  # one kept version
+    codec: str
 
 
 class AgentOrder(Struct, tag=True):
@@ -202,6 +224,19 @@ class LogRollback(AgentOrder):
     version: int
 
 
+class MeasureRoom(AgentOrder):
+    """Answers the `HostRoom`, with the disk of this folder."""
+
+    folder: bytes
+    own: list[bytes]  # folders that the run has filled already
+
+
+class ReadSizes(AgentOrder):
+    """Answers the `StateSize` of each state in a stopped broker's directory."""
+
+    directory: bytes
+
+
 class FindCopies(AgentOrder):
     """Answers the `HostCopies` in these folders, and in any other that can be found."""
 
@@ -255,7 +290,7 @@ AnyOrder = (
     RenewLease | Replace | Enter | Locate | Listen | Unlisten | TryProbes | Pull | ListRanks | HoldClaim
     | Put | Get | EndGet | HasStore | Summarize | ReadHistory | FindCopies
     | Remove | WriteSecret | Start | Terminate | Notify | EndWorkers
-    | Knock | OwnNumber | AskReadiness | LogRollback
+    | Knock | OwnNumber | AskReadiness | LogRollback | MeasureRoom | ReadSizes
 )  # fmt: skip
 
 

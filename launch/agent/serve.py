@@ -194,6 +194,14 @@ class Agent:
                 from ...nodes.broker.stopped_versions import log_rollback
 
                 return log_rollback(_path(directory), name, kept)
+            case messages.MeasureRoom(folder, own):
+                from .room import measure_room
+
+                return measure_room(_path(folder), list(map(_path, own)))
+            case messages.ReadSizes(directory):
+                from .room import state_sizes
+
+                return state_sizes(_path(directory))
             case messages.Remove(directory):
                 shutil.rmtree(_path(directory), ignore_errors=True)
             case messages.WriteSecret(name, text):

@@ -10,25 +10,40 @@ from ...protocol.text import printable
 from ..agent.transfer import WorkingFiles
 from ..hosts.plan import Plan
 from ..hosts.remote import Remote, raise_problems
-from ..run.directory import Record
+from ..run.directory import Record, RunDirectory
+from ..run.needs import size_of_parameters
+from ..run.sizing import judge_hosts, stored_sizes
 from ..run.survey import Survey
 
 
-async def check_hosts(plan: Plan) -> None:
+async def check_hosts(plan: Plan, parameters: str | None = None, keep: int | None = None) -> None:
     """Print a line for each host that is ready, and raise the problems of the others."""
-    survey = Survey(_without_copying(plan) if plan.copy else plan, Record(id="check"))
+    states = [] if parameters is None else [size_of_parameters(parameters)]
+    run = RunDirectory(Path(plan.directory)) if plan.directory else None
+    record = run.read() if run else Record(id="check")
+    # A run that resumes keeps its shards where they are.
+    survey = Survey(_without_copying(plan) if plan.copy else plan, Record(id="check", shards=record.shards))
     try:
         await survey.take()
+        if run and not states:
+            states = await stored_sizes(run, record, survey)
+        verdicts = await judge_hosts(plan, record, survey, states, keep) if states else {}
     finally:
         await survey.close()
     for remote in survey.remotes:
+        if verdict := verdicts.get(remote):
+            remote.problems += verdict.problems
+            survey.notes += verdict.notes
         if not remote.problems:
-            print(printable(f"{remote.name}: {_describe(remote, survey, plan)}"))
+            needs = f"; {verdict.summary}" if verdict else ""
+            print(printable(f"{remote.name}: {_describe(remote, survey, plan)}{needs}"))
     raise_problems(survey.remotes)
     if survey.links and survey.links.rates:
         print(printable(f"Links, in their slower direction: {survey.links.describe(survey.links.rates)}."))
     for note in survey.notes:
         print(printable(note))
+    if verdicts:
+        print("Gradients, the optimizer's state and activations are not counted.")
 
 
 def _without_copying(plan: Plan) -> Plan:

@@ -106,21 +106,32 @@ def run(
     raise typer.Exit(detached.detach(plan) if detach else Launcher(plan).launch())
 
 
-def check(**flags: Any) -> None:
+def check(
+    parameters: Annotated[
+        str | None,
+        typer.Option(metavar="COUNT", help="Also check memory and disk, for a model such as 500M."),
+    ] = None,
+    directory: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="The same for this run's states and disk.")
+    ] = None,
+    **flags: Any,
+) -> None:
     """List every host's problems: ssh, Python, syncline's version, SCRIPT, and the way to the broker."""
     import asyncio
 
     from .check import check_hosts
     from .flags import Flags, make_plan
 
-    asyncio.run(check_hosts(make_plan(Flags(**flags))))
+    asyncio.run(check_hosts(make_plan(Flags(directory=directory, **flags)), parameters, flags["keep"]))
 
 
-# `check` takes the flags of `run`, but for those that matter only once something runs.
-_RUN_ONLY = {"directory", "restarts", "shutdown_timeout", "detach", "volatile", "env", "broker_option"}
-_RUN_ONLY |= {"keep", "keep_every"}
+# `check` also takes the flags of `run`, but for those that matter only once something runs.
+_RUN_ONLY = {"directory", "restarts", "shutdown_timeout", "detach", "env", "broker_option", "keep_every"}
 check.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [flag for name, flag in inspect.signature(run).parameters.items() if name not in _RUN_ONLY]
+    [
+        *(flag for name, flag in inspect.signature(run).parameters.items() if name not in _RUN_ONLY),
+        *(flag for name, flag in inspect.signature(check).parameters.items() if name != "flags"),
+    ]
 )
 
 

@@ -44,7 +44,7 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
 def read_ledger(store: Store) -> Ledger:
     """The ledger that `recover` would give, without merging anything."""
     with _following(store):
-        meta = checkpoint.meta if (checkpoint := store.load()) else None
+        meta = checkpoint.meta if (checkpoint := store.load(with_arrays=False)) else None
         ledger = msgspec.msgpack.decode(meta, type=CheckpointMeta).ledger if meta else Ledger()
         for _, record in store.records():
             message = decode(record)

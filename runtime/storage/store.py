@@ -127,7 +127,7 @@ class Store:
         self.id: str = self._manifest.id
         self.shelf = FileShelf(self.directory, self.id, read_only)
 
-    def load(self) -> Checkpoint | None:
+    def load(self, with_arrays: bool = True) -> Checkpoint | None:
         path = self.directory / _CHECKPOINT
         with explained("read", path):
             if not path.exists():
@@ -135,7 +135,7 @@ class Store:
                     raise self._missing(path)
                 self._first = 1
                 return None
-            checkpoint, labels = read_checkpoint(path)
+            checkpoint, labels = read_checkpoint(path, None if with_arrays else {})
         if labels.get("store") != self.id:
             raise damaged(path, "it belongs to another store")
         if not re.fullmatch("[1-9][0-9]{0,9}", labels.get("keep_from", "")):
