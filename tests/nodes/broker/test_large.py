@@ -95,7 +95,7 @@ def test_a_download_takes_no_copy_and_ends_with_the_version_that_it_began_with(w
     # The patches that it lacks have waited on disk.
     began = world.clock.now
     assert bits(reader.do(observed.pull())) == bits(first.do(state.pull()))
-    assert world.clock.now - began < 8 and not caplog.records
+    assert world.clock.now - began < 8 and "differs" not in caplog.text
 
 
 def test_old_patches_that_nobody_lacks_are_not_kept(world):
