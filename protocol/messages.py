@@ -9,6 +9,7 @@ from .batches import Batches, Place, Stretches
 from .claim import Claim
 from .history import HistoryRows, Values
 from .layout import MAX_MAGNITUDE, Count, Layout, TensorSpec
+from .minutes import Minutes
 from .pretrained import MOST_PRETRAINED_BYTES
 from .status import Status, TransferStatus
 
@@ -233,6 +234,17 @@ class Note(Request):
     version: Count
     samples: float
     values: Values
+
+
+class Propose(Request):
+    """Minutes of a turn that is not past the state's own change nothing. The sender may have left."""
+
+    state: Count
+    minutes: Minutes
+
+
+class Agreed(Request):
+    minutes: Minutes
 
 
 class AskHistory(Request):
@@ -644,6 +656,11 @@ class Noted(Tagged):
     values: Values
 
 
+class Minuted(Tagged):
+    state: Count
+    minutes: Minutes
+
+
 class Remainder(Tagged):
     state: Count
     delta: Counted  # its share is 1 if it is added, and 0 if the rule picks
@@ -702,7 +719,7 @@ class Forget(Tagged):
 
 Entry = (
     Found | Enrol | Placed | Create | Discard | Join | Leave | Commit | Remainder | Drop | Evict | Refill
-    | Noted | Keeping | Keep | Forget | Rollback | Retune
+    | Noted | Minuted | Keeping | Keep | Forget | Rollback | Retune
 )  # fmt: skip
 
 
@@ -800,7 +817,7 @@ Message = (
     | Upload | Patch | Fetch | Push | SyncPlan | Skip | Receipt | Begin
     | PartDigests | Unborn | Stocked | Wanted
     | Note | AskHistory | HistoryPage
-    | Draw | Dealt
+    | Draw | Dealt | Propose | Agreed
     | AskRollback | RollbackDone | RolledBack | Shelved | Checked
     | Recall | CopyHeld | Refilled
     | Logged | Order | Witnessed | Seal | Legacy | Staged | Inspected

@@ -22,6 +22,7 @@ from ...protocol.messages import (
     Keeping,
     Leave,
     Logged,
+    Minuted,
     Noted,
     Placed,
     Receipt,
@@ -30,6 +31,7 @@ from ...protocol.messages import (
     Retune,
     Rollback,
 )
+from ...protocol.minutes import Minutes
 from ...runtime.options import resolve
 from .history import StateHistory
 from .kept import KeptVersion, KeptVersions
@@ -59,6 +61,7 @@ class StateRecord(Struct):
     position: Batches | None = None  # of the sampler: all that has counted
     kept: KeptVersions = field(default_factory=KeptVersions)
     retunings: int = 0
+    minutes: Minutes = field(default_factory=Minutes)
 
     def settled(self, sender: int, seq: int) -> bool:
         return sender in self.receipts and seq <= self.receipts[sender].seq
@@ -131,6 +134,7 @@ class StateRecord(Struct):
         self.weight = entry.weight
         self.round_size = kept.round_size
         self.position = kept.position
+        self.minutes = self.minutes.rolled_back()
         self.largest_change = kept.largest_change
         self.remainders = []
         self.holds_back = False
@@ -194,6 +198,8 @@ class Ledger(Struct):
                 self.states[entry.state]._note(entry.receipt)
             case Noted():
                 self.states[entry.state].history.note(entry)
+            case Minuted():
+                self.states[entry.state].minutes = entry.minutes
             case Join():
                 self.states[entry.state]._join(entry)
             case Leave():

@@ -14,6 +14,7 @@ from msgspec import UNSET
 from ...protocol import messages as m
 from ...protocol.errors import Error, LimitError, StateLostError, UnreachableError, UsageError
 from ...protocol.layout import Array, Tensor, as_array, require_same, specs_of
+from ...protocol.minutes import Minutes
 from ...protocol.status import Status
 from ...runtime.lane import Lane
 from ...runtime.options import to_wire
@@ -193,6 +194,20 @@ class WorkerCore:
             except StateLostError:
                 if state.inflight.seen != m.NO_VERSION:
                     raise
+
+    def overwrite(self, name: str, arrays: Mapping[str, Array]) -> Steps[int]:
+        """As `publish` does, but to a state that `join` made, with its buffers and ties."""
+        return (yield from (yield from self._keep(name, "publisher", None)).replace(arrays))
+
+    def take_seat(self, name: str) -> Steps[None]:
+        """Count as one more of the workers that the state waits for, and hold up no round."""
+        self.abandon((yield from self._open(name, "worker", m.Options(), None))[0])
+
+    def propose(self, state: int, minutes: Minutes) -> Steps[Minutes]:
+        """Returns those that hold."""
+        yield from self.links.connected()
+        proposal = m.Propose(next(self.links.ids), state, minutes)
+        return (yield from self.links.request(proposal, m.Agreed)).minutes
 
     def newer(self, seen: Mapping[str, int], prefix: str = "") -> Steps[dict[str, Snapshot]]:
         versions = isinstance(seen, Mapping) and all(isinstance(version, Real) for version in seen.values())

@@ -22,7 +22,7 @@ from .shelf import FileShelf
 
 if sys.platform != "win32":
     import fcntl
-FORMAT = 5  # each only adds to the one before
+FORMAT = 6  # each only adds to the one before
 _MANIFEST = "store.json"
 _CHECKPOINT = "checkpoint.safetensors"
 _LOCK = "lock"

@@ -1,4 +1,4 @@
-"""What workers log, on its way into a state's history, and that history on its way to a reader."""
+"""What workers have a state remember beside its values: what they log, and what they agree on."""
 
 from ....protocol import messages as m
 from ....protocol.errors import LimitError, UsageError
@@ -7,13 +7,14 @@ from ..ledger import Ledger, state_for_history
 from .log import Log
 
 _PAGE_ROWS = 1_000  # with every name in each, they still fit the smallest frame
+_GONE = "The broker no longer has this state."
 
 
 def take_note(log: Log, note: m.Note, time: float) -> m.Done:
     """Names beyond the limit are left out, and the others are kept."""
     record = log.ledger.states.get(note.state)
     if record is None or record.version == m.NO_VERSION:
-        return m.Done(note.request, UsageError.__name__, "The broker no longer has this state.")
+        return m.Done(note.request, UsageError.__name__, _GONE)
     names = record.history.names
     new = [name for name in note.values if name not in names]
     refused = [name for name in new if name in OWN_COLUMNS] + new[MOST_NAMES - len(names) :]
@@ -28,6 +29,14 @@ def take_note(log: Log, note: m.Note, time: float) -> m.Done:
         "over all workers and restarts. Log fewer, and let no name hold a step or a rank."
     )
     return m.Done(note.request, LimitError.__name__, text)
+
+
+def take_proposal(log: Log, proposal: m.Propose) -> m.Agreed | m.Done:
+    if (record := log.ledger.states.get(proposal.state)) is None:
+        return m.Done(proposal.request, UsageError.__name__, _GONE)
+    if proposal.minutes.turn > record.minutes.turn:
+        log.append(m.Minuted(proposal.state, proposal.minutes))
+    return m.Agreed(proposal.request, record.minutes)
 
 
 def history_page(ledger: Ledger, ask: m.AskHistory) -> m.HistoryPage | m.Done:

@@ -25,7 +25,7 @@ from .claims import Claims
 from .deadlocks import Deadlocks
 from .keeping import KeepFlags
 from .log import Follower, Log, replaced_error
-from .notes import history_page, take_note
+from .notes import history_page, take_note, take_proposal
 from .roster import Sender
 from .shutdown import Shutdown, ShutdownStage
 from .state import LedState
@@ -236,6 +236,8 @@ class Leader:
             self._reply_soon(peer, m.StatusReply(message.request, self._status()))
         elif isinstance(message, m.Note):
             self._reply(peer, take_note(self.log, message, self._host.unix_time()))
+        elif isinstance(message, m.Propose):
+            self._reply(peer, take_proposal(self.log, message))
         elif isinstance(message, m.AskHistory):
             self._reply_soon(peer, history_page(self.log.ledger, message))
         elif isinstance(message, m.Stop):

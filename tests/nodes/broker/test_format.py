@@ -1,7 +1,7 @@
 """Every later syncline must open each fixtures/format-N, find the same bits in it, and continue it.
 
 Never write those directories again. This file wrote them, and can write a later format's:
-PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced | rolled-back]
+PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced | rolled-back | minuted]
 """
 
 import asyncio
@@ -31,8 +31,12 @@ from syncline.nodes.worker.core import Model
 from syncline.protocol.frames import decode
 from syncline.protocol.layout import Layout, TensorSpec
 from syncline.protocol.messages import Patch
+from syncline.protocol.minutes import OPENING, Agendum, Minutes
 
 FIXTURES = ROOT / "tests/fixtures"
+NO_MINUTES = Minutes()
+FIRST_MINUTES = Minutes(Agendum(16, 2), b"in the checkpoint")
+LATER_MINUTES = Minutes(Agendum(16, 3), b"in the journal")
 
 
 def wave(shape, phase, dtype=np.float32):
@@ -143,7 +147,7 @@ def test_each_format_is_read_bit_for_bit(number, tmp_path):
 async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
     directory = copy_of(number, tmp_path)
     assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
-    assert json.loads((directory / "store.json").read_text())["format"] == 5
+    assert json.loads((directory / "store.json").read_text())["format"] == 6
 
 
 def wide_model(phase):
@@ -211,6 +215,24 @@ async def test_format_5_is_read_and_continued_with_its_kept_versions_history_and
     directory = copy_of(5, tmp_path)
     assert with_its_past(directory) == recorded(5, "opened")
     assert await continued_before_and_after_a_rollback(directory) == recorded(5, "continued")
+
+
+async def minutes_of(client, name, proposal=NO_MINUTES):
+    core = client._thread.core
+    key = (await client.observe(name))._state.inflight.state
+    return await client._thread.call(core.propose(key, proposal))
+
+
+async def test_format_6_is_read_with_its_minutes_which_a_rollback_sets_back(tmp_path):
+    directory = copy_of(6, tmp_path)
+    assert described(read_states(two_stores(directory))) == recorded(6, "opened")
+    async with serving_two(directory) as client:
+        assert await minutes_of(client, "model") == FIRST_MINUTES
+        assert await minutes_of(client, "other") == LATER_MINUTES
+        assert await minutes_of(client, "other", Minutes(LATER_MINUTES.turn, b"second")) == LATER_MINUTES
+        assert await minutes_of(client, "other", FIRST_MINUTES) == LATER_MINUTES
+        await roll_back(client, "model", 2)
+        assert await minutes_of(client, "model") == Minutes(OPENING, FIRST_MINUTES.data)
 
 
 async def test_format_4_is_read_and_continued_with_both_of_its_stores_replaced(tmp_path):
@@ -331,10 +353,25 @@ async def write_rolled_back(target, scratch):
     target.with_suffix(".json").write_text(text + "\n")
 
 
+async def write_minuted(target, scratch):
+    live = scratch / "live"
+    async with serving_two(live, keep=1, keep_every=2) as client:
+        await train_on_the_sampler(client, 4, codec="raw")
+        await minutes_of(client, "model", FIRST_MINUTES)
+        await asyncio.sleep(1)  # for the kept version
+    async with serving_two(live) as client:
+        await client.publish("other", {"w": wave(3, 0)})
+        await minutes_of(client, "other", LATER_MINUTES)
+        as_after_a_kill(live, target)
+    text = json.dumps({"opened": described(read_states(two_stores(live)))}, indent=2)
+    target.with_suffix(".json").write_text(text + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="example"):
         places = Path(sys.argv[1]), Path(scratch)
         if sys.argv[2:] == ["replaced"]:
             write_replaced(*places)
         else:
-            asyncio.run((write_rolled_back if sys.argv[2:] else write)(*places))
+            writers = {"rolled-back": write_rolled_back, "minuted": write_minuted, "": write}
+            asyncio.run(writers["".join(sys.argv[2:])](*places))
