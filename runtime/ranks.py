@@ -27,6 +27,7 @@ class _Place(NamedTuple):
     rank: int
     local_rank: int
     size: int | None
+    is_nested: bool = False
 
 
 _OURS = _Variables("SYNCLINE_RANK", "SYNCLINE_LOCAL_RANK", "SYNCLINE_WORLD_SIZE")
@@ -59,6 +60,11 @@ def world_size() -> int:
     if place.size is None:
         _warn_of_unknown_size()
     return place.size or 1
+
+
+def is_nested() -> bool:
+    """Whether `world_size` is only this host's processes times the workers that `syncline run` started."""
+    return _place().is_nested
 
 
 def launchers_in(environment: Mapping[str, str]) -> str:
@@ -108,7 +114,7 @@ def _nest(outer: _Place, inner: _Variables) -> _Place:
     if outer.size is None:
         return _Place(outer.rank * count + index, local, None)
     # Dealt in turn, so that ranks differ even where one group is larger than another.
-    return _Place(index * outer.size + outer.rank, local, outer.size * count)
+    return _Place(index * outer.size + outer.rank, local, outer.size * count, is_nested=True)
 
 
 def _read(names: _Variables) -> _Place:

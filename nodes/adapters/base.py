@@ -24,6 +24,7 @@ class Adapter(ABC):
     """One model. `read` looks its tensors up afresh each time, since training code may replace them."""
 
     operations = Operations()
+    is_grouped = False  # other processes hold the model too, and follow this one
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -64,6 +65,9 @@ class Adapter(ABC):
 
         After an interrupt it is called again, so it must be safe to repeat from any point.
         """
+
+    def note_moved(self, afresh: bool) -> None:  # noqa: B027
+        """After `write`. `afresh` says that the values were overwritten."""
 
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         """What must be equal on all workers but does not travel."""

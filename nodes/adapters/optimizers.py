@@ -106,6 +106,8 @@ class Copies:
     Tensors that are kept alike share a role. A zero says nothing, so it counts as the rest of its role do.
     """
 
+    FIRST_STEPS = 16  # optimizers make their copies in these, and a copy is plainest to see while it is new
+
     def __init__(
         self, optimizers: Iterable[object], adapter: Adapter, joined: Mapping[str, Sample] | None = None
     ) -> None:

@@ -59,7 +59,7 @@ class TorchAdapter(Adapter):
 
     def check(self) -> None:
         _refuse_sharded(self.model)
-        tensors, buffers = tensors_of(self.model)
+        tensors, buffers = self._look()
         included = with_ties(self.include.among(tensors), tensors)
         ignored = ignored_by_ddp(self.model)
         excluded = {name for name, tensor in tensors.items() if id(tensor) in ignored} - included
@@ -102,12 +102,18 @@ class TorchAdapter(Adapter):
             (self.buffers if by_value else self.weights).append(name)
 
     def tensors(self) -> Tensors:
-        return self._looked_up or tensors_of(self.model)[0]
+        return self._looked_up or self._look()[0]
+
+    def _look(self) -> tuple[Tensors, set[str]]:
+        return tensors_of(self.model)
+
+    def _fingerprint(self, name: str, tensor: torch.Tensor) -> str:
+        return fingerprint(tensor)
 
     def fingerprints(self, check_frozen: bool) -> dict[str, str | None]:
         tensors = self.tensors()
         present = [name for name in self.frozen if name in tensors]
-        return {name: fingerprint(tensors[name]) if check_frozen else None for name in present}
+        return {name: self._fingerprint(name, tensors[name]) if check_frozen else None for name in present}
 
     def how_to_send(self, name: str) -> str:
         return _NOT_AVERAGED if name in self._unaveraged else super().how_to_send(name)
@@ -115,7 +121,7 @@ class TorchAdapter(Adapter):
     def read(self, only: Collection[str] | None = None, again: bool = False) -> Arrays:
         if not again:
             self._looked_up = None
-            found, _ = tensors_of(self.model)
+            found, _ = self._look()
             self._checked = self._travelling(found)
             away = {name: t for name, t in self._checked.items() if not t.is_cpu or is_lazy_view(t)}
             if away.keys() != self._on_host.keys():
@@ -164,7 +170,7 @@ class TorchAdapter(Adapter):
 
     @property
     def _wrapper(self) -> Any:
-        """Sought at the first step, since a trainer may wrap the model after `join`."""
+        """Of a model that was wrapped only after `join`, so that each replica is a worker of its own."""
         if self._wrappers is None:
             self._wrappers = [each for each in parallel_wrappers(self.model) if each.process_group.size() > 1]
         return self._wrappers[-1] if self._wrappers else None
@@ -230,7 +236,7 @@ def _refuse_sharded(model: torch.nn.Module) -> None:
 def _sharded_error(name: str) -> UsageError:
     return UsageError(
         f"The model's {name!r} is sharded across processes. A worker needs the whole model: "
-        "join it without FSDP, or use DistributedDataParallel."
+        "use DistributedDataParallel, or FSDP2's fully_shard and join the outermost module that it was given."
     )
 
 

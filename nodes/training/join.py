@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, wraps
@@ -14,6 +15,7 @@ from ...protocol.messages import Given
 from ...runtime.events import AUTO_HINT, EVENTS_VARIABLE, JoinedWithoutAuto, tell_launcher
 from ...runtime.net.keys import require_text
 from ...runtime.options import to_wire
+from ..adapters.base import Adapter
 from ..adapters.detect import with_adapter
 from ..adapters.optimizers import as_optimizers
 from ..adapters.selection import Selection
@@ -88,8 +90,7 @@ def join(
     adapter.include = Selection("include", include)
     optimizers = as_optimizers(optimizer, adapter)
     kept = kept_from(keep, adapter)
-    require_text(broker=broker)
-    address = os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
+    address = broker_address(broker)
     timed = not (auto and address) or "every" in named
     given = Given(
         every_steps=steps if timed else 0,
@@ -107,9 +108,23 @@ def join(
     settings = RunSettings(
         name, address, given, auto, check_frozen, wait, options, optimizers, fresh, kept, bool(exit_on_stop)
     )
-    run = Run(adapter, settings)
+    run = _run_in_group(adapter, settings) or Run(adapter, settings)
     _open_runs[id(model), name, address] = run
     return run
+
+
+def broker_address(broker: str | os.PathLike[str] | None) -> str | None:
+    require_text(broker=broker)
+    return os.fspath(broker) if broker else os.environ.get("SYNCLINE_BROKER", "").strip() or None
+
+
+def _run_in_group(adapter: Adapter, settings: RunSettings) -> Run | None:
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    from .groups.start import run_in_group
+
+    return run_in_group(adapter, settings)
 
 
 def _check(auto: object, fresh: object, fragments: object) -> None:

@@ -16,8 +16,6 @@ _MOMENTS_STAY = (
     "of PyTorch and scikit-learn, and those of Keras, optax and MLX that join() is given. With any other "
     "optimizer, restart this worker."
 )
-# Optimizers make their copies in their first steps, and a copy is plainest to see while it is new.
-_FIRST_STEPS = 16
 
 
 class JoinedModel:
@@ -32,7 +30,7 @@ class JoinedModel:
         self._adapter = adapter
         self.copies = Copies(optimizers, adapter)
         self._moments = Moments(optimizers, adapter)
-        self._looks_left = _FIRST_STEPS if optimizers else 0
+        self._looks_left = Copies.FIRST_STEPS if optimizers else 0
         self.checks = Checks(adapter, arrays, frozen, self.copies)
         self._said_moments_stay = False
         self._is_seen = False  # in this visit
@@ -41,6 +39,7 @@ class JoinedModel:
 
     def note_joined(self, arrays: Arrays, version: int) -> None:
         self.copies.follow(afresh=True)
+        self._adapter.note_moved(afresh=True)
         self.copies.note_joined()
         self._adapter.watch_loads()
         self.checks.note_joined(version)
@@ -81,6 +80,7 @@ class JoinedModel:
         """It is safe to repeat from any point. `afresh` says that the arrays were overwritten."""
         self._adapter.write()
         self.copies.follow(afresh)
+        self._adapter.note_moved(afresh)
         self._note_left(arrays)
 
     def start_anew(self) -> None:
@@ -91,7 +91,7 @@ class JoinedModel:
         if not (moments.clear(copies) or self._said_moments_stay):
             self._said_moments_stay = True
             log.warning(_MOMENTS_STAY)
-        self._looks_left = _FIRST_STEPS if self.copies.optimizers else 0
+        self._looks_left = Copies.FIRST_STEPS if self.copies.optimizers else 0
         self.wants_step = bool(self._looks_left) or self.checks.wants_step
         self.checks.forget_the_way()
 

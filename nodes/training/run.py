@@ -18,6 +18,7 @@ from ...runtime.options import describe
 from ...runtime.ranks import world_size
 from ...runtime.system import monotonic
 from ..adapters.base import Adapter
+from ..adapters.optimizers import Copies
 from ..adapters.pretrained import describe_pretrained
 from ..worker.calls import Cancelled
 from ..worker.client import connect
@@ -26,12 +27,13 @@ from ..worker.links import Links
 from ..worker.state import OpenState
 from ..worker.thread import ClientThread
 from .auto_rule import choose_rule
+from .crew import Crew
 from .model import JoinedModel
 from .notes import Notes
 from .pacer import Pacer
 from .sampling.sampler import Feed, Sampler
 from .saving.kept import KeptObject
-from .saving.saver import Saver
+from .saving.saver import Footing, Saver
 from .sigterm import Sigterm
 from .syncer import Syncer
 from .tally import Tally
@@ -74,30 +76,38 @@ class RunPhase(Enum):
 class Run:
     """One worker's part in training. Made by `join`; use it as a context manager, or call `close`."""
 
+    _crew = Crew()
+
     def __init__(self, _adapter: Adapter, _settings: RunSettings) -> None:
-        self._adapter = _adapter
-        self._pacer = Pacer(_settings.given, _settings.auto, monotonic())
-        self._settings = _settings
+        self._prepare(_adapter, _settings)
+        self._begin()
+
+    def _prepare(self, adapter: Adapter, settings: RunSettings) -> None:
+        self._adapter = adapter
+        self._pacer = Pacer(settings.given, settings.auto, monotonic())
+        self._settings = settings
         self._tally = Tally()
-        self._notes = Notes(_settings.address)
-        self._saver = Saver(_settings.optimizers, _settings.kept, _adapter, self._tally, self._pacer.cadence)
-        self._sigterm = Sigterm(is_fatal=_settings.exit_on_stop, before_dying=self._saver.save_last)
+        self._notes = Notes(settings.address)
+        self._saver = Saver(settings.optimizers, settings.kept, adapter, self._tally, self._pacer.cadence)
+        self._sigterm = Sigterm(is_fatal=settings.exit_on_stop, before_dying=self._saver.save_last)
         self._was_stopped = False
-        self._feed = Feed(_adapter, _settings.address is None, self._saver.before_batch)
+        self._feed = Feed(adapter, settings.address is None, self._saver.before_batch, self._crew)
         self._process = os.getpid()
-        self._phase = RunPhase.ALONE if _settings.address is None else RunPhase.UNSHAPED
+        self._phase = RunPhase.ALONE if settings.address is None else RunPhase.UNSHAPED
         self._thread: ClientThread  # while JOINED
         self._links: Links  # while JOINED
         self._state: OpenState  # while JOINED
         self._model: JoinedModel  # while JOINED
         self._syncer: Syncer  # while JOINED
+
+    def _begin(self) -> None:
         if self._phase is RunPhase.ALONE:
-            if _adapter.has_weights():
-                _adapter.check()
+            if self._adapter.has_weights():
+                self._adapter.check()
             log.warning("no broker is configured, so this script trains alone; `syncline run` starts one")
         else:
             self._open_if_possible(after_first_batch=False)
-        if not _settings.exit_on_stop:
+        if not self._settings.exit_on_stop:
             self._sigterm.listen()
 
     @property
@@ -126,8 +136,7 @@ class Run:
 
         All workers together cover each epoch once, also across restarts. Call `step` after training on them.
         """
-        if self._phase is RunPhase.CLOSED:
-            raise self._closed_error()
+        self._require_open()
         self._refuse_forked_child()
         return self._feed.sampler(size, batch_size, epochs, seed)
 
@@ -136,8 +145,7 @@ class Run:
 
         After `syncline stop`, it closes the run and raises SystemExit(0), unless `exit_on_stop` is off.
         """
-        if self._phase is RunPhase.CLOSED:
-            raise self._closed_error()
+        self._require_open()
         is_last_batch = self._feed.step(self._tally.count(samples, loss))
         stopping = self._sigterm.heard
         arrived = False
@@ -173,8 +181,7 @@ class Run:
 
     def sync(self) -> int:
         """Sync now, waiting for the result even with `overlap`. Returns the version."""
-        if self._phase is RunPhase.CLOSED:
-            raise self._closed_error()
+        self._require_open()
         self._refuse_forked_child()
         self._join_if_shaped()
         if any(self._adapter.any_replica(self._is_asked_to_stop())):
@@ -196,7 +203,7 @@ class Run:
 
     def close(self, wait: bool | None = None) -> None:
         """Push the remaining steps, wait for the other workers, and load the exact final version."""
-        if self._phase is RunPhase.CLOSED or os.getpid() != self._process:
+        if not self._is_open:
             return
         try:
             if self._phase is RunPhase.UNSHAPED:
@@ -211,8 +218,7 @@ class Run:
             self._leave()
 
     def __enter__(self) -> Self:
-        if self._phase is RunPhase.CLOSED:
-            raise self._closed_error()
+        self._require_open()
         return self
 
     def __exit__(
@@ -227,6 +233,10 @@ class Run:
                 self._saver.begin_last()
         finally:
             self._leave()
+
+    @property
+    def _is_open(self) -> bool:
+        return self._phase is not RunPhase.CLOSED and os.getpid() == self._process
 
     # Joining
 
@@ -269,9 +279,10 @@ class Run:
             pretrained=describe_pretrained(adapter),
         )
         self._model = JoinedModel(adapter, settings.optimizers, arrays, frozen)
-        defaults: dict[str, Any] = {"workers": world_size(), **_DEFAULTS}
+        awaited, seats = self._count_workers()
+        workers = max(1, awaited // seats)
+        defaults: dict[str, Any] = {"workers": awaited, **_DEFAULTS}
         reason = ""
-        workers = int(settings.options.get("workers", world_size()))
         if settings.auto and "rule" not in settings.options and settings.options.get("mode") != "async":
             defaults["rule"], reason = choose_rule(adapter, settings.optimizers, workers)
         self._thread = thread = ClientThread(settings.address, None, None)
@@ -281,7 +292,9 @@ class Run:
             thread.block(self._links.connected())
             self._state = thread.block(thread.core.open(settings.name, model, settings.options, defaults))
             self._state.base.track_remainder()
-            self._saver.restore(self._state, self._model.copies, is_lone=workers == 1)
+            for _ in range(1, seats):
+                thread.block(thread.core.take_seat(settings.name))
+            self._restore(self._start(is_lone=workers == 1), self._model.copies)
             self._tally.version = thread.block(self._state.load_base(arrays))
             self._tally.merged = self._state.base.weight
             self._tally.progress.begin(self._tally.merged, workers)
@@ -314,6 +327,20 @@ class Run:
             log.info("auto: rule %s, since %s", describe(rule), reason if rule == defaults["rule"] else _KEPT)
         self._feed.join(thread, self._state, self._syncer)
 
+    def _count_workers(self) -> tuple[int, int]:
+        """How many the run is to wait for, and how many of those this one stands for."""
+        return int(self._settings.options.get("workers", world_size())), 1
+
+    def _start(self, is_lone: bool) -> Footing:
+        state = self._state
+        rollback = state.inflight.rollback.version if state.inflight.rollback else 0
+        return Footing(state.inflight.state, state.layout.nbytes, state.base.weight, rollback, is_lone)
+
+    def _restore(self, start: Footing, copies: Copies) -> None:
+        if start.is_lone and (self._settings.optimizers or self._settings.kept):
+            self._state.keep_the_bits()
+        self._saver.restore(start, copies)
+
     # Syncing
 
     def _is_asked_to_stop(self) -> bool:
@@ -336,7 +363,7 @@ class Run:
     # Leaving
 
     def _end(self, waits: bool) -> None:
-        peers = int(self._settings.options.get("workers", world_size())) if waits else 0
+        peers = self._count_workers()[0] if waits else 0
         self._model.checks.begin_closing()
         try:
             self._syncer.end(peers, can_go_on=True)
@@ -377,6 +404,10 @@ class Run:
                 f"This run belongs to process {self._process}, not to its forked child {os.getpid()}. "
                 "Call step() in the training loop, or join() anew in a spawned process."
             )
+
+    def _require_open(self) -> None:
+        if self._phase is RunPhase.CLOSED:
+            raise self._closed_error()
 
     def _closed_error(self) -> UsageError:
         return UsageError(

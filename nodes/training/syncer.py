@@ -77,6 +77,17 @@ class Syncer:
         with self._model.visit():
             self._push_the_rest(can_go_on=False)
 
+    def set_aside(self) -> None:
+        """Make the model the newest version, bit for bit. Only `put_back` may follow."""
+        with self._model.visit():
+            self._push_the_rest(can_go_on=False)
+            self._with_arrays(self._state.set_aside, can_go_on=False)
+            self._land(can_go_on=False)
+
+    def put_back(self) -> None:
+        with self._model.visit():
+            self._with_arrays(self._state.put_back, can_go_on=False)
+
     def wait_for_batches(self, call: Steps[None]) -> None:
         self._wait_for(call, can_go_on=False)
 
@@ -138,7 +149,7 @@ class Syncer:
 
     def _hand_over(self) -> None:
         """For a sibling that closes: other workers may end this state before this run is closed."""
-        if not self._adapter.replicated:  # replicas sync together or not at all
+        if not (self._adapter.replicated or self._adapter.is_grouped):  # they sync together or not at all
             with suppress(Error), self._model.visit():  # this run's own next call meets it again
                 self._push_the_rest(can_go_on=False)
                 self._with_arrays(self._state.hand_over, can_go_on=False)

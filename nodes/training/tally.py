@@ -30,7 +30,7 @@ class Tally:
     def count(self, samples: Any, loss: Any) -> float:
         """Returns the samples, as a number."""
         if type(samples) is not int or samples < 0:
-            samples = _as_count(samples)
+            samples = as_count(samples)
         if loss is not None:
             self._losses.append(loss if type(loss) is float else _without_graph(loss))
         self.samples += samples  # first, or an interrupt here would leave a delta of no weight
@@ -88,7 +88,7 @@ class Tally:
         self.samples = 0.0
 
 
-def _as_count(samples: Any) -> float:
+def as_count(samples: Any) -> float:
     try:
         count = float(samples)
     except (TypeError, ValueError, RuntimeError, OverflowError):

@@ -16,6 +16,7 @@ from ...protocol.gaps import chunks_without
 from ...protocol.layout import Array, Kind, Layout, Tensor
 from ...runtime.options import Settings
 from ...runtime.rules import Mean, Sum
+from .aside import Aside
 from .calls import Steps
 from .delta import Delta
 from .local import Local
@@ -72,6 +73,7 @@ class Base:
         self.lost: dict[tuple[int, int], Array] = {}
         self.outsized = 0  # how many of its deltas the guard has refused
         self._sends_rounding = False
+        self._aside: Aside | None = None
         self.was_overwritten = False  # some of that remainder, as `owed_if_untouched` found
 
     def _compute(self, work: Callable[[], T]) -> Steps[T]:
@@ -319,6 +321,22 @@ class Base:
         self._left = self._left and self._left.blank()
 
     # At rest, and inside `holding`
+
+    def set_aside(self) -> Steps[None]:
+        """Load the newest version into arrays that hold no training. No sync may precede `put_back`."""
+        if not (self._settings.codec.lossless or self._aside):
+            aside = Aside(self.influences, self._left, self.rollback)
+            yield from self._compute(partial(aside.take, self._layout, self._local, self._replica.arrays))
+            self._aside = aside
+        yield from self.reload(only_if_newer=self._settings.codec.lossless)
+
+    def put_back(self) -> Steps[None]:
+        aside = self._aside
+        self._aside = None
+        if aside and aside.rollback == self.rollback:
+            self.influences = aside.influences
+            self._left = aside.left
+            yield from self._compute(partial(aside.give, self._local))
 
     def has_changed(self) -> Steps[bool]:
         """Whether the caller's arrays hold more than the base and a tracked remainder."""

@@ -1,10 +1,10 @@
 """The calls on one opened state. They are pure: the client's thread and the simulator both drive them."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ...protocol import messages as m
 from ...protocol.errors import Error, UsageError
@@ -30,6 +30,8 @@ from .supplier import Stock, Supplier
 from .transfers import Transfers
 
 logger = logging.getLogger("syncline")
+
+T = TypeVar("T")
 
 _ROUNDING_REVISION = 4
 _REFUSED_MEANWHILE = "A delta that was no longer awaited was refused: %s"
@@ -270,14 +272,24 @@ class OpenState:
                 yield from self.base.load()
             return self.base.version
 
-    # Ending
+    def set_aside(self, arrays: Mapping[str, Array]) -> Steps[None]:
+        return self._at_rest(arrays, self.base.set_aside)
 
-    def has_changed(self, arrays: Mapping[str, Array]) -> Steps[bool]:
-        """Whether the arrays were changed since their last sync, which must have landed."""
+    def put_back(self, arrays: Mapping[str, Array]) -> Steps[None]:
+        return self._at_rest(arrays, self.base.put_back)
+
+    def _at_rest(self, arrays: Mapping[str, Array], steps: Callable[[], Steps[T]]) -> Steps[T]:
+        """The last sync must have landed."""
         with self._writers.queued() as my_turn:
             yield from self._take_turn(my_turn)
             with self.base.holding(arrays):
-                return (yield from self.base.has_changed())
+                return (yield from steps())
+
+    # Ending
+
+    def has_changed(self, arrays: Mapping[str, Array]) -> Steps[bool]:
+        """Whether the arrays were changed since their last sync."""
+        return self._at_rest(arrays, self.base.has_changed)
 
     def hand_over(self, arrays: Mapping[str, Array]) -> Steps[None]:
         """Move the remainder out of arrays that were not changed since their last sync, and into the log."""

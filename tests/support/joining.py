@@ -113,8 +113,8 @@ def together(worker, count=2):
     return [future.result(timeout=90) for future in futures]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)

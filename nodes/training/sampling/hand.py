@@ -16,11 +16,11 @@ class Hand:
     loader's thread, the script's and the client's all come here, so every method takes the lock.
     """
 
-    def __init__(self, shuffle: Shuffle) -> None:
+    def __init__(self, shuffle: Shuffle, lookahead: Lookahead | None = None) -> None:
         self.shuffle = shuffle
         self._lock = threading.Lock()
         self._stock: Stretches = ()
-        self._lookahead = Lookahead()
+        self._lookahead = lookahead or Lookahead()
         self._carried: Stretches = ()  # ended an earlier loop, and belong to the next step
         self._trained: Stretches = ()
         self._sent: Stretches = ()
@@ -43,11 +43,18 @@ class Hand:
             if not self._stock or self._stock[0][0] >= stop:
                 return None
             start, end = self._stock[0]
-            cut = min(end, self.shuffle.after(start, 1, batch_size))
+            cut = min(end, stop, self.shuffle.after(start, 1, batch_size))
             self._lookahead.note((start, cut))
             self._stock = ((cut, end),) * (cut < end) + self._stock[1:]
             self._drawn += 1
             return start, cut
+
+    def shorten(self, stop: int) -> None:
+        """Of the batch that was taken last, give back the places from `stop` on."""
+        with self._lock:
+            start, end = self._lookahead.batches.pop()
+            if start < stop:
+                self._lookahead.batches.append((start, min(end, stop)))
 
     def run_dry(self) -> None:
         with self._lock:

@@ -72,3 +72,10 @@ class Lookahead:
             if samples <= 0:
                 return count if samples == 0 else 0
         return 0
+
+
+class OneBatchEach(Lookahead):
+    """For a loop of syncline's own, which needs no guessing."""
+
+    def step(self, samples: float, in_turn: bool) -> list[Stretch]:
+        return self._take(1)

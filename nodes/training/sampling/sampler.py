@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import Self
 
@@ -13,8 +14,10 @@ from ....runtime.ranks import rank, world_size
 from ...adapters.base import Adapter
 from ...worker.state import OpenState
 from ...worker.thread import ClientThread
+from ..crew import Crew
 from ..syncer import Syncer
 from .hand import Hand
+from .lookahead import OneBatchEach
 from .permutation import indices
 from .supply import Supply
 
@@ -24,7 +27,7 @@ _MOST_IN_A_BATCH = 2**24
 
 _REPLICAS = (
     "run.sampler() gives each worker as many batches as it can train, but DDP replicas must all take the "
-    "same steps. Drop the DDP wrapper, so that each process is a worker, or use a DistributedSampler."
+    "same steps. Wrap the model before join(), so that they are one worker."
 )
 _OVERTAKEN = (
     "A later loop has begun on this run's sampler, so this one cannot go on. Whatever is drawn from it "
@@ -52,14 +55,15 @@ class Sampler:
         self._feed = feed
         self._hand = hand
         self._epochs = epochs
+        self._together = batch_size * feed.crew.size  # the batch of a whole group
 
     def __len__(self) -> int:
         """The batches of one whole loop, of all workers together."""
         shuffle = self._hand.shuffle
-        return shuffle.batches_in((0, self._epochs * shuffle.size), self.batch_size)
+        return shuffle.batches_in((0, self._epochs * shuffle.size), self._together)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _Loop(self._feed, self._hand, self.batch_size, self._epochs)
+        return _Loop(self._feed, self._hand, self._together, self._epochs)
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop ends with this epoch. Only a script whose count does not begin at 0 needs it."""
@@ -87,13 +91,17 @@ class _Loop:
     def __next__(self) -> list[int]:
         if (batch := self._feed.draw(self)) is None:
             raise StopIteration
-        return indices(self.hand.shuffle, batch)
+        own = self._feed.crew.share(range(*batch))
+        return indices(self.hand.shuffle, (own.start, own.stop))
 
 
 class Feed:
     """Owns a run's hand, and knows which loop draws from it. It does nothing until there is a sampler."""
 
-    def __init__(self, adapter: Adapter, is_alone: bool, before_batch: Callable[[], None]) -> None:
+    def __init__(
+        self, adapter: Adapter, is_alone: bool, before_batch: Callable[[], None], crew: Crew
+    ) -> None:
+        self.crew = crew
         self._before_batch = before_batch
         self._adapter = adapter
         self._is_alone = is_alone
@@ -116,12 +124,8 @@ class Feed:
         epochs = _whole_number("epochs", epochs, 1, END // size, "3")
         shuffle = Shuffle(size, _whole_number("seed", seed, -(2**63), 2**64 - 1, "0") % 2**63)
         if self._hand is None:
-            hand = Hand(shuffle)
-            if self._is_alone:
-                hand.add(((0, END),))
             self._reserved = min(END, world_size() * batch_size) if self._began_unshaped else 0
-            self._supply = Supply(*self._joined, hand, self._reserved) if self._joined else None
-            self._hand = hand
+            self._hand = self._begin_dealing(Hand(shuffle))
         elif (first := self._hand.shuffle) != shuffle:
             raise UsageError(
                 f"This run already has a sampler of size {first.size} and seed {first.seed}, and keeps one "
@@ -129,6 +133,32 @@ class Feed:
                 "loader, and put several training sets into one."
             )
         return Sampler(self, self._hand, batch_size, epochs)
+
+    def _begin_dealing(self, hand: Hand) -> Hand:
+        def introduce() -> None:
+            self._supply = Supply(*self._joined, hand, self._reserved) if self._joined else None
+
+        if self._is_alone:
+            hand.add(((0, END),))
+        self.crew.together("sampler", introduce)
+        return hand
+
+    def deal_steps(self, shuffle: Shuffle) -> Hand:
+        """In place of a sampler, for a loop that trains just one batch in each step. It calls `take`."""
+        self._hand = self._begin_dealing(Hand(shuffle, OneBatchEach()))
+        return self._hand
+
+    def take(self, batch_size: int, stop: int, waits: bool) -> Stretch | None:
+        """If it `waits`, None says that all places before `stop` have counted."""
+        assert self._hand and self._supply
+        while (batch := self._hand.take(batch_size, stop)) is None:
+            if not self._supply.restock(batch_size, stop, may_sync=True, waits=waits):
+                self._hand.run_dry()
+                if waits:  # what lies beyond was not cut for steps that begin at `stop`
+                    self._hand.discard_training()
+                return None
+        self._supply.top_up(batch_size, stop)
+        return batch
 
     def join(self, thread: ClientThread, state: OpenState, syncer: Syncer) -> None:
         self._joined = thread, state, syncer
@@ -153,6 +183,11 @@ class Feed:
             raise UsageError(*self._closed.args)
         if os.getpid() != self._process:
             raise UsageError(_FORKED)
+        if batch := self.crew.together("next batch", partial(self._draw, loop)):
+            self._before_batch()
+        return batch
+
+    def _draw(self, loop: _Loop) -> Stretch | None:
         if is_first := not loop.stop:
             self._begin(loop)
         elif loop is not self._loop:
@@ -167,7 +202,6 @@ class Feed:
                 return None
         if self._supply:
             self._supply.top_up(loop.batch_size, loop.stop)
-        self._before_batch()
         return batch
 
     def _begin(self, loop: _Loop) -> None:

@@ -50,10 +50,10 @@ class Supply:
         finally:
             self._is_topping_up = False
 
-    def restock(self, batch_size: int, stop: int, may_sync: bool) -> bool:
-        """Waits for batches before `stop`. False if there will be none."""
+    def restock(self, batch_size: int, stop: int, may_sync: bool, waits: bool = True) -> bool:
+        """Gets batches before `stop`. False if there are none or, if it `waits`, if there will be none."""
         self._thread.block(self._restocking(batch_size, stop, waits=False))
-        if not self._hand.has_stock(stop):
+        if waits and not self._hand.has_stock(stop):
             if may_sync and self._hand.only_lacks_a_sync:
                 self._syncer.flush()
             self._syncer.wait_for_batches(self._restocking(batch_size, stop, waits=True))

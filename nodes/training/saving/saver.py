@@ -4,8 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,7 +14,6 @@ from ....runtime.ranks import rank
 from ...adapters.base import Adapter
 from ...adapters.optimizers import Copies
 from ...worker.copier import copies_folder
-from ...worker.state import OpenState
 from ..cadence import Cadence
 from ..tally import Tally
 from .budget import SavingBudget
@@ -31,6 +29,16 @@ _NO_PLACE = (
     "The optimizer and keep= have no place to be saved, so they start afresh after a restart. "
     f"Set {COPIES_VARIABLE} to a folder on this host, as a durable `syncline run` does."
 )
+
+
+class Footing(NamedTuple):
+    """The state, as a worker finds it at `join`."""
+
+    state: int
+    nbytes: int
+    samples: float
+    rollback: int  # the version that the last one made, or 0
+    is_lone: bool
 
 
 class Saver:
@@ -58,6 +66,7 @@ class Saver:
         self._drops = 0  # the tally's, at the last save
         self._generators: dict[str, Any] | None = None  # as restored, until the first batch
         self.is_on = False  # from `restore`, if there is something to save and a place, until the last save
+        self.saves = 0
         self.phase = 0  # of the interval, if a lone worker goes on from just where it was saved
         self._folder: RankFolder  # while it is on
         self._copies: Copies  # while it is on
@@ -65,12 +74,10 @@ class Saver:
 
     # Restoring
 
-    def restore(self, state: OpenState, copies: Copies, is_lone: bool) -> None:
+    def restore(self, start: Footing, copies: Copies, suffix: str = "") -> None:
         """Between the optimizers' `hold` and the load of the newest version."""
         if not (self._optimizers or self._objects):
             return
-        if is_lone:
-            state.keep_the_bits()
         if not (folder := copies_folder()):
             log.log(logging.WARNING if self._objects else logging.INFO, _NO_PLACE)
             return
@@ -78,25 +85,23 @@ class Saver:
         kinds = [
             (each.name, each.kind, isinstance(each, KeptOptimizer) and each.groups()) for each in objects
         ]
-        self._folder = RankFolder(folder / f"rank-{rank()}", state.inflight.state, ascii(kinds))
+        self._folder = RankFolder(folder / f"rank-{rank()}{suffix}", start.state, ascii(kinds))
         self._folder.clear_leftovers()
         self._copies = copies
-        self._budget = SavingBudget(state.layout.nbytes, time.monotonic())
+        self._budget = SavingBudget(start.nbytes, time.monotonic())
         new = [kept for kept in objects if not kept.note_joining()]
-        if new and state.base.weight:
-            self._restore(new, state.base.weight, state.inflight.is_undone)
-        if not is_lone:
+        if new and start.samples:
+            self._restore(new, start.samples, start.rollback)
+        if not start.is_lone:
             self.phase = 0
             self._generators = None
         for kept in objects:
             kept.note_restored()
         self.is_on = bool(objects)
 
-    def _restore(
-        self, objects: list[KeptObject], samples: float, was_rolled_back: Callable[[int], bool]
-    ) -> None:
+    def _restore(self, objects: list[KeptObject], samples: float, rollback: int) -> None:
         device = getattr(next(iter(self._adapter.tensors().values())), "device", "cpu")
-        if not (found := find_saved(self._folder, objects, device, was_rolled_back)):
+        if not (found := find_saved(self._folder, objects, device, lambda version: version < rollback)):
             return
         if script_has_loaded_its_own(objects, found):
             log.info("the script has loaded an optimizer's state itself, so the saved state is not used")
@@ -132,6 +137,11 @@ class Saver:
             self._drops = self._tally.drops
             self._save(steps_follow=True)
 
+    def save_now(self) -> None:
+        if self.is_on:
+            self._wait()
+            self._save(steps_follow=True)
+
     def begin_last(self) -> None:
         """No step may follow before `close` has returned."""
         is_own = os.getpid() == self._process
@@ -153,6 +163,7 @@ class Saver:
             self._writer.join()
 
     def _save(self, steps_follow: bool) -> None:
+        self.saves += 1
         began = time.monotonic()
         try:
             packed = self._pack(steps_follow)
