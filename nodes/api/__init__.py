@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from syncline.nodes.adapters.tree import Tree
     from syncline.nodes.broker.service import Broker
     from syncline.nodes.snapshot import Snapshot
+    from syncline.nodes.trainers.attach import attach
     from syncline.nodes.training.join import join
     from syncline.nodes.training.run import Run
     from syncline.nodes.worker.client import Client, State, connect
@@ -70,6 +71,7 @@ __all__ = [
     "TrimmedMean",
     "UnreachableError",
     "UsageError",
+    "attach",
     "connect",
     "join",
     "learners",
@@ -92,6 +94,7 @@ _HOMES = (
     "nodes.adapters.detect",
     "nodes.worker.client",
     "nodes.training.join",
+    "nodes.trainers.attach",
     "nodes.broker.service",
 )
 

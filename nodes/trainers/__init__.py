@@ -1,0 +1,1 @@
+"""`attach`: a framework's own trainer as one worker of many."""

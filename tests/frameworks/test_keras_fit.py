@@ -1,0 +1,50 @@
+"""`attach` on the real Keras, with each of its two backends, in real processes."""
+
+import pytest
+from support import ROOT
+from support.attached import EXACT, Stage, history, last_logged
+from support.joining import serving
+from support.nursery import nursery
+
+
+@pytest.fixture(scope="module", params=["torch", "jax"])
+def imported(request, tmp_path_factory):
+    modules = "keras", "syncline.nodes.trainers.keras_fit"
+    with nursery(tmp_path_factory.mktemp("logs"), *modules, KERAS_BACKEND=request.param) as started:
+        yield started
+
+
+@pytest.fixture
+def stage(imported, tmp_path):
+    with imported.tidy():
+        yield Stage(imported, "with_keras.py", tmp_path)
+
+
+def test_two_workers_of_which_one_is_killed_stop_early_and_end_with_the_best_weights(stage):
+    """The held-out targets are the wrong way round, so an early epoch is the best."""
+    with serving() as hub:
+        steady, restarted = stage.with_a_restart(hub, early=1, sign=-1, epochs=30)
+        epochs = len(steady["epochs"])
+        assert 3 <= epochs < 30 and hub.pull().weight == 24 * epochs
+        assert "val_loss" in history(hub).names
+    stage.require_each_sample(96, times=epochs)
+    assert steady["weights"] == restarted["weights"] == steady["saved"]
+    assert all(each in steady["epochs"] for each in restarted["epochs"])
+
+
+def test_one_worker_matches_plain_keras(stage):
+    plain = stage.start(None, cwd=stage.folder / "plain", arrays=True)
+    with serving() as hub:
+        attached = stage.start(hub, options=EXACT, arrays=True).result()
+        assert hub.pull().weight == 3 * 72
+    assert attached == plain.result()
+
+
+def test_the_example_learns_on_two_workers(stage, imported):
+    with serving() as hub:
+        where = {"cwd": stage.folder, "hub": hub, "workers": 2}
+        for worker in [
+            imported.start(ROOT / "examples/keras_mlp.py", rank=rank, **where) for rank in range(2)
+        ]:
+            worker.output()
+        assert last_logged(hub, "val_accuracy") > 0.25 and (stage.folder / "mlp.keras").exists()
