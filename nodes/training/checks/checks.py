@@ -21,7 +21,7 @@ log = logging.getLogger("syncline")
 _REPLACED = (
     "The weights were replaced after join(), as by loading a checkpoint, and the jump reaches every worker "
     "as if it were training. join() has loaded the newest version already: load a checkpoint before join(), "
-    "or after the run is closed. With Trainer, drop resume_from_checkpoint."
+    "or after the run is closed. With a Trainer and resume_from_checkpoint, use syncline.attach()."
 )
 _NOT_KEPT = (
     "The weights were replaced just before the run closed, as by restoring the best ones, but the final "
