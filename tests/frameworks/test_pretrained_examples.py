@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from support import ROOT
-from support.attached import Stage
+from support.attached import EXACT, Stage
 from support.cli_processes import cli, succeeded
 from support.joining import eventually, serving
 from support.needs import need
@@ -74,6 +74,18 @@ def test_sft_is_stopped_resumed_exported_and_loaded_with_the_same_loss(processes
         None, example=how["example"], folder="adapter"
     )
     assert loaded.result()["loss"] == pytest.approx(first["best"], rel=1e-4)
+
+
+def test_sft_trains_each_sample_once_through_a_kill_and_alone_matches_the_plain_trainer(processes, tmp_path):
+    stage = Stage(processes, "with_trainer.py", tmp_path)
+    how = {"sft": True, "size": 48, "args": {"eval_strategy": "epoch", "save_strategy": "epoch"}}
+    with serving() as hub:
+        steady, restarted = stage.with_a_restart(hub, **how)
+    stage.require_each_sample(48, times=3)
+    assert steady["weights"] == restarted["weights"]
+    plain = stage.start(None, cwd=tmp_path / "plain", **how)
+    with serving() as hub:
+        assert stage.start(hub, cwd=tmp_path / "one", options=EXACT, **how).result() == plain.result()
 
 
 def test_the_trainer_example_learns_on_two_workers(processes, tmp_path):

@@ -26,6 +26,27 @@ class Stream(torch.utils.data.IterableDataset):
         return map(sample, range(SIZE))
 
 
+def as_given(rows):
+    return rows
+
+
+if SETTINGS.get("sft"):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTConfig as TrainingArguments
+    from trl import SFTTrainer as Trainer
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(SIZE)}, "0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+    MORE = {"processing_class": tokenizer}
+
+    def as_given(rows):
+        return Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
+else:
+    MORE = {"data_collator": default_data_collator}
+
+
 class Witnessed(Trainer):
     def training_step(self, model, inputs, *args):
         witness.saw(inputs["input_ids"][:, 0].tolist())
@@ -58,15 +79,16 @@ arguments = {
     "per_device_train_batch_size": 4,
     "learning_rate": 0.01,
     "logging_steps": 6,
+    "bf16": False,
 }
 trainer = Witnessed(
     model,
     TrainingArguments(
         **{"output_dir": "out", "disable_tqdm": True, "use_cpu": True} | arguments | SETTINGS.get("args", {})
     ),
-    default_data_collator,
-    Stream() if SETTINGS.get("stream") else [sample(index) for index in range(SIZE)],
-    [sample(index, SETTINGS.get("sign", 1)) for index in range(8)],
+    train_dataset=Stream() if SETTINGS.get("stream") else as_given([sample(index) for index in range(SIZE)]),
+    eval_dataset=as_given([sample(index, SETTINGS.get("sign", 1)) for index in range(8)]),
+    **MORE,
     callbacks=[Events(), *[EarlyStoppingCallback(2)] * SETTINGS.get("early", 0)],
 )
 vars(trainer.args).update(SETTINGS.get("later", {}))  # DeepSpeed is not installed
