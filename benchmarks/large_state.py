@@ -32,6 +32,10 @@ ROUND_TARGET = 1.25
 STEP_SECONDS = 0.05
 STEP_ELEMENTS = 2_000_000  # that a step changes, in turn
 ORDINARY_ROUNDS = 6
+HURRIED = (
+    "from syncline.nodes.broker import checkpoints; checkpoints.MERGES_OF_EACH //= 2; "
+    "from syncline.launch.cli import main; main()"
+)
 
 
 def shapes(parameters):
@@ -54,8 +58,8 @@ def digest(arrays):
     return hasher.hexdigest()
 
 
-def resident(field):
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+def resident(field, process="self"):
+    return 1024 * int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def work(parameters, address, seed):
@@ -95,7 +99,8 @@ def work(parameters, address, seed):
 
 
 class Cluster:
-    def __init__(self, folder, parameters):
+    def __init__(self, folder, parameters, hurry):
+        self.command = ["-c", HURRIED] if hurry else ["-m", "syncline.launch"]
         self.folder = folder
         self.parameters = parameters
         self.address = f"ipc://{folder}/0.socket"
@@ -105,10 +110,13 @@ class Cluster:
         self.shard_peaks = [0, 0]
         self.checkpoints = []  # the moments at which one was being written
         self.shards_disk = 0
+        self.needed_disk = 0  # the same without kept versions
         self.workers_disk = 0
 
     def say(self, text):
-        print(f"{time.monotonic() - self.began:5.0f} s  {text}", flush=True)
+        peaks = sum(resident("VmHWM", shard.pid) for shard in self.shards.values())
+        so_far = f"shards so far: {peaks / 1e6:,.0f} MB of memory, {self.shards_disk / 1e6:,.0f} MB of disk"
+        print(f"{time.monotonic() - self.began:5.0f} s  {text}" + f" ({so_far})" * bool(peaks), flush=True)
 
     def start(self, *arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -118,7 +126,7 @@ class Cluster:
     def start_shard(self, index):
         place = ["--bind", f"ipc://{self.folder}/{index}.socket", "--dir", self.folder / f"shard-{index}"]
         role = ["--leader", self.address] if index else ["--shards", 2]
-        self.shards[index] = self.start("-m", "syncline.launch", "broker", *place, *role)
+        self.shards[index] = self.start(*self.command, "broker", *place, *role)
         self.shards[index].stdout.readline()
 
     def end_shard(self, index, number):
@@ -149,7 +157,9 @@ class Cluster:
             self.checkpoints.append(time.monotonic())
         shards = self.shards.values()
         workers = [process for process in self.processes if process not in shards]
-        self.shards_disk = max(self.shards_disk, disk_bytes(self.folder.glob("shard-*/*"), shards))
+        needed = disk_bytes(self.folder.glob("shard-*/[!k]*"), shards)
+        self.needed_disk = max(self.needed_disk, needed)
+        self.shards_disk = max(self.shards_disk, needed + disk_bytes(self.folder.glob("shard-*/kept*"), []))
         self.workers_disk = max(self.workers_disk, disk_bytes(self.folder.glob("copies/*"), workers))
 
     def until(self, condition):
@@ -253,7 +263,10 @@ def measure(cluster):
     print(f"Shards: {shards / 1e6:,.0f} MB, {shards / state:.2f} times (target {allowed / 1e6:,.0f} MB)")
     ratios = ", ".join(f"{extra / state:.2f}" for extra in extras)
     print(f"Workers beyond their model (kept, killed, late): {ratios} times (target {WORKER_TARGET})")
-    print(f"Disk: shards {cluster.shards_disk / state:.2f} times, workers {cluster.workers_disk / state:.2f}")
+    print(
+        f"Disk: shards {cluster.shards_disk / state:.2f} times, or {cluster.needed_disk / state:.2f} without "
+        f"kept versions; workers {cluster.workers_disk / state:.2f}"
+    )
     before = [at for at in times(first, "sync") if at < checkpoint[0]][-2 * ORDINARY_ROUNDS :][0]
     slowdowns = [
         slowdown("a checkpoint", first, *checkpoint, [(before, checkpoint[0]), (checkpoint[1], killed)]),
@@ -265,6 +278,7 @@ def measure(cluster):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parameters", type=lambda text: int(float(text)), default=500_000_000)
+    parser.add_argument("--hurry", action="store_true", help="take checkpoints after half as many merges")
     parser.add_argument("--events", type=Path, help="write every process's reports to this file")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -272,7 +286,7 @@ def main():
         return work(options.parameters, options.worker[0], int(options.worker[1]))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(Path(folder), options.parameters)
+        cluster = Cluster(Path(folder), options.parameters, options.hurry)
         try:
             passed = measure(cluster)
         finally:

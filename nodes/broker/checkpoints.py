@@ -21,6 +21,7 @@ from .shard.state import ServedState
 JOURNAL_BYTES = 256 << 20
 ENTRIES = 5_000
 MERGED_ELEMENTS = 500_000_000
+MERGES_OF_EACH = 16  # of a large state's elements
 _OVERDUE = 2  # times as much
 
 
@@ -67,7 +68,7 @@ class Checkpointer:
         if not due and (self.journal_bytes > JOURNAL_BYTES or shard.merged_elements > MERGED_ELEMENTS):
             # A large state is not written more often than its journal repays.
             elements = sum(state.span.elements for state in shard.states.values())
-            due = self.journal_bytes > 8 * elements or shard.merged_elements > 16 * elements
+            due = self.journal_bytes > 8 * elements or shard.merged_elements > MERGES_OF_EACH * elements
             if shard.has_stagings and not after_commit:
                 due = self.journal_bytes > _OVERDUE * max(JOURNAL_BYTES, 8 * elements)
         if due:
