@@ -58,6 +58,7 @@ def blank():
 
 class GoingBack:
     losses = None
+    _is_large = False
 
     def __init__(self, world, seed, trace):
         self.world, self.trace, self.focus, self.workers = world, trace, {}, {}
