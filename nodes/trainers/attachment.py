@@ -32,8 +32,17 @@ class Attachment:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self.address = broker_address(options.get("broker"))
+        self._first_name = options.get("name", "model")
+        self._trainings = 1
         self._writers = Writers()
         self._session: Session | None = None  # the last
+
+    def move_on(self) -> None:
+        """A trainer that has finished is to count from 0 again, which takes a state of its own."""
+        if self._session and self._session.is_finished:
+            self._trainings += 1
+            name = self._options["name"] = f"{self._first_name}-{self._trainings}"
+            log.warning("This script trains once more, so from here on its model is the state %r.", name)
 
     def ignores(self, checkpoint: object) -> bool:
         """A checkpoint may start a new state. It is older than any that has trained, and would undo that."""

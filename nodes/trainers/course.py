@@ -15,6 +15,7 @@ class Wish:
     epochs: float | None = None
     steps: int | None = None
     steps_in_an_epoch: int | None = None  # if an epoch is not one pass over the data
+    is_one_pass: bool = False  # the data cannot begin again
     first_step: int = 0  # of a checkpoint
     first_epoch: int = 0
     # Steps between meetings. One below 1 is a share of all steps, and a float `in_epoch` of an epoch's.
@@ -42,7 +43,8 @@ class Course:
     @property
     def last_step(self) -> int:
         by_epochs = END if self.wish.epochs is None else math.ceil(self.wish.epochs * self.steps_in_an_epoch)
-        return min(by_epochs, END if self.wish.steps is None else self.wish.steps)
+        by_data = self.step_at(self.pass_size) if self.wish.is_one_pass and self.pass_size else END
+        return min(by_epochs, by_data, END if self.wish.steps is None else self.wish.steps)
 
     @property
     def first_place(self) -> int:

@@ -4,8 +4,10 @@ the data, and the callback puts the dealt batch in its place."""
 import inspect
 import logging
 import random
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,20 +15,14 @@ import numpy as np
 
 from ...protocol.errors import UsageError
 from ...runtime.ranks import rank
-from .attachment import Attachment, setting, wrap
+from .attachment import Attachment, wrap
 from .course import Wish
+from .keras_callback import DealingCallback, KerasFlow
 from .keras_sources import as_arrays, is_in_memory, length_of, rows, source_of_arrays, source_of_batches
-from .session import Leg, Session
 from .sources import BatchSource
 
 log = logging.getLogger("syncline")
 
-_DECIDERS = (
-    keras.callbacks.EarlyStopping,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.ReduceLROnPlateau,
-)
-_DECIDED = ("best", "wait", "best_epoch", "stopped_epoch", "cooldown_counter")
 _LOGGERS = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
 _DATA = (
     "x",
@@ -83,12 +79,19 @@ def _fit(
         steps_in_an_epoch=given["steps_per_epoch"],
         first_epoch=given["initial_epoch"],
     )
-    session = attachment.begin(until, model, model.optimizer, source, wish)
+    optimizer = model.optimizer
+    iterations = int(optimizer.iterations.numpy())  # before join() restores older ones, as for the rate
+    rate = float(optimizer.learning_rate)
+    attachment.move_on()
+    session = attachment.begin(until, model, optimizer, source, wish)
     course = session.course
     callbacks = [each for each in keras.tree.flatten(given["callbacks"] or []) if _is_wanted(each)]
     dealing = DealingCallback(session, callbacks, prepare, until)
+    dealing.set_model(model)
+    dealing.start_from(max(0, iterations - course.step_at(course.first_place)), rate)
     flow = KerasFlow(
         dealing,
+        partial(_validate, model, given),
         [dealing, *callbacks],
         add_history=True,
         add_progbar=given["verbose"] != 0,
@@ -98,13 +101,28 @@ def _fit(
         steps=course.steps_in_an_epoch if course.pass_size or given["steps_per_epoch"] else None,
     )
     session.begin(dealing)
-    if not session.find_work():  # Keras cannot do without a step
-        flow.on_train_begin()
+    model.stop_training = False
+    model.make_train_function()
+    flow.on_train_begin()
+    if not flow.find_work():
         flow.on_train_end()
         return model.history
     stand_in = (rows(sample, slice(2)) for _ in iter(int, 1))
     kept = {name: value for name, value in given.items() if name not in _DATA}
-    return fit(stand_in, **kept | {"callbacks": flow, "initial_epoch": session.epoch, "shuffle": False})
+    own = {"callbacks": flow, "initial_epoch": session.epoch, "epochs": sys.maxsize, "shuffle": False}
+    return fit(stand_in, **kept | own)
+
+
+def _validate(model: Any, given: dict[str, Any], epoch: int) -> dict[str, Any]:
+    """As `fit` does."""
+    frequency = given["validation_freq"]
+    is_due = (epoch + 1) % frequency == 0 if isinstance(frequency, int) else epoch + 1 in frequency
+    if given["validation_data"] is None or not is_due:
+        return {}
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(given["validation_data"])
+    size = given["validation_batch_size"]
+    logs = model.evaluate(x, y, size, 0, weights, given["validation_steps"], return_dict=True)
+    return {f"val_{name}": value for name, value in logs.items()}
 
 
 def _take_data(given: dict[str, Any]) -> tuple[BatchSource, Any]:
@@ -142,129 +160,3 @@ class _Preparer:
                 [self._class_weight.get(int(each), 1.0) for each in classes], keras.config.floatx()
             )
         return (x, y, weights) if weights is not None else (x, y) if y is not None else (x,)
-
-
-class DealingCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """It comes before the script's callbacks, which therefore see the merged model at an epoch's end."""
-
-    def __init__(self, session: Session, callbacks: list[Any], prepare: _Preparer, until: ExitStack) -> None:
-        super().__init__()
-        self.session = session
-        self._prepare = prepare
-        self._until = until
-        deciders = [each for each in callbacks if isinstance(each, _DECIDERS)]
-        self._deciders = {f"{number} {type(each).__name__}": each for number, each in enumerate(deciders)}
-        self._stoppers = [each for each in deciders if getattr(each, "restore_best_weights", False)]
-        self._adopted: dict[str, Any] = {}
-        self._held: dict[int, int] = {}  # by the id of a stopper: the epoch whose weights it has
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._until.enter_context(
-            setting(self.model, "train_function", self._dealt(self.model.train_function))
-        )
-
-    def _dealt(self, train: Callable[..., Any]) -> Callable[..., Any]:
-        def batch() -> Any:
-            (dealt,) = self.session.take()
-            return keras.tree.map_structure(keras.ops.convert_to_tensor, self._prepare(dealt))
-
-        if keras.backend.backend() == "jax":
-            return lambda state, _: train(state, iter([batch()]))
-        return lambda _: train([batch()])
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """A schedule reads the optimizer's count of steps."""
-        optimizer = self.model.optimizer
-        self.session.train_on()
-        if self._has_schedule:
-            optimizer.iterations.assign(self.session.schedule_step)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.model  # noqa: B018  (reading it puts JAX's state back into the variables)
-        self.session.count((logs or {}).get("loss"))
-
-    @property
-    def _has_schedule(self) -> bool:
-        optimizer = self.model.optimizer
-        rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
-        return isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-
-    # Decisions
-
-    def note_best(self, epoch: int) -> None:
-        self._held |= {id(each): epoch for each in self._stoppers if each.best_epoch == epoch}
-
-    def settle(self) -> None:
-        if self._stoppers:
-            self.session.settle(all(self._held.get(id(each)) == each.best_epoch for each in self._stoppers))
-        elif getattr(self.model.optimizer, "use_ema", False):  # each worker has just loaded its own average
-            self.session.settle(has_best=True)
-
-    def decisions(self) -> dict[str, Any]:
-        states = {
-            name: {key: value for key, value in vars(each).items() if key in _DECIDED}
-            for name, each in self._deciders.items()
-        }
-        is_lowered = any(
-            isinstance(each, keras.callbacks.ReduceLROnPlateau) for each in self._deciders.values()
-        )
-        return {
-            "callbacks": states,
-            "rate": float(self.model.optimizer.learning_rate.numpy()) if is_lowered else None,
-        }
-
-    def is_out_of_patience(self) -> bool:
-        stoppers = [
-            each for each in self._deciders.values() if isinstance(each, keras.callbacks.EarlyStopping)
-        ]
-        return any(each.wait >= each.patience for each in stoppers)
-
-    def adopt(self, decisions: dict[str, Any] | None = None) -> None:
-        """Without an argument, the last again: callbacks forget theirs when training begins."""
-        self._adopted = decisions or self._adopted
-        if not self._adopted:
-            return
-        for name, callback in self._deciders.items():
-            vars(callback).update(self._adopted["callbacks"].get(name, {}))
-        for stopper in self._stoppers:
-            if stopper.best_weights is None:  # it would take the next epoch for the best
-                stopper.best_weights = self.model.get_weights()
-        if self._adopted["rate"] is not None:
-            self.model.optimizer.learning_rate = self._adopted["rate"]
-
-
-class KerasFlow(keras.callbacks.CallbackList):  # type: ignore[misc]
-    """What must follow the script's callbacks. It also gives them the epoch of all workers."""
-
-    def __init__(self, dealing: DealingCallback, callbacks: list[Any], **settings: Any) -> None:
-        super().__init__(callbacks, **settings)
-        self._dealing = dealing
-        self._session = dealing.session
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        super().on_train_begin(logs)
-        self._dealing.adopt()
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_begin(self._session.epoch, logs)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        super().on_train_batch_end(batch, logs)
-        if self.model.stop_training:
-            self._session.abandon()
-        # That is the one way to end an epoch early. `on_epoch_end` takes it back.
-        self.model.stop_training = self._session.meet()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        session = self._session
-        self.model.stop_training = False
-        super().on_epoch_end(session.epoch, logs)
-        session.log(logs or {})
-        self._dealing.note_best(session.epoch)
-        session.adjourn(self.model.stop_training)
-        self.model.stop_training = not session.find_work()
-
-    def on_train_end(self, logs: Any = None) -> None:
-        assert self._session.leg is Leg.OVER
-        super().on_train_end(logs)
-        self._dealing.settle()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -47,7 +48,7 @@ def source_of_arrays(arrays: Any, batch_size: int, shuffle: bool) -> tuple[Batch
     def fetch(wanted: Iterator[list[int]]) -> Iterator[Any]:
         return (rows(arrays, indices) for indices in wanted)
 
-    source = IndexedSource(lambda seed, epoch: _order(size, shuffle, seed, epoch), fetch, batch_size)
+    source = IndexedSource(partial(_order, size, shuffle), fetch, rows(arrays, slice(2)), batch_size)
     return source, rows(arrays, slice(batch_size))
 
 
@@ -56,7 +57,9 @@ def source_of_batches(data: Any, shuffle: bool) -> tuple[BatchSource, Any]:
         if data.num_batches is None:
             return StreamSource(map(data.__getitem__, count())), data[0]
         batches = _Reshuffled(data, shuffle)
-        return IndexedSource(batches.order, batches.fetch, 1), data[0]
+        with seeded(0):
+            first = data[0]
+        return IndexedSource(batches.order, batches.fetch, first, 1), first
     with seeded(0):
         first = next(iter(data))
     if isinstance(data, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):

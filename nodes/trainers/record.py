@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,12 +17,19 @@ _DECIDED = 2
 _BEST_CHOSEN = 3
 _BEST_PUBLISHED = 4
 
+_GIVING_WAY_SECONDS = 5.0
 _OFFER_SECONDS = 60.0  # for a worker that has the best weights to say so
 _UPLOAD_SECONDS = 3600.0
 _NO_BEST = (
     "This worker lacks the best weights, and no other has offered them, so it has the last ones. They were "
     "on a host that has left, or in the memory of a worker that was restarted."
 )
+
+
+class BestWeights(NamedTuple):
+    digest: int
+    holder: int  # a rank
+    is_earlier: bool  # than the state's last
 
 
 class Terms(msgspec.Struct):
@@ -33,9 +40,10 @@ class Terms(msgspec.Struct):
     seed: int
     start: int  # the place at which this state took over from a checkpoint
     origin: float  # its samples then
+    sample: int  # a digest of the first items of its data
     decisions: dict[str, Any] = {}  # the state of early stopping and the like, by the last meeting's first
     stopped: bool = False  # at that meeting
-    best: tuple[int, int] | None = None  # the digest of the weights that all end with, and who has them
+    best: BestWeights | None = None  # that all end with
 
 
 class Clerk:
@@ -70,6 +78,16 @@ class Clerk:
     def has_stopped(self) -> bool:
         return self.terms.stopped and self.turn.place > self._obeyed_beyond
 
+    @property
+    def has_published(self) -> bool:
+        return (
+            self.turn.item == _BEST_PUBLISHED and self.terms.best is not None and self.terms.best.is_earlier
+        )
+
+    def give_way(self, place: int) -> None:
+        """Let another worker decide there first, if one comes soon."""
+        self._wait_for(Agendum(place, _DECIDED), _GIVING_WAY_SECONDS)
+
     def decide(self, place: int, **outcome: Any) -> None:
         self._propose(Agendum(place, _DECIDED), msgspec.structs.replace(self.terms, best=None, **outcome))
 
@@ -83,10 +101,11 @@ class Clerk:
         me = backstage.crew.together("rank", rank)
         place = self.turn.place
         if has_best:
-            self._propose(Agendum(place, _BEST_CHOSEN), msgspec.structs.replace(self.terms, best=(own, me)))
+            offer = BestWeights(own, me, own != last)
+            self._propose(Agendum(place, _BEST_CHOSEN), msgspec.structs.replace(self.terms, best=offer))
         if not self._wait_for(Agendum(place, _BEST_CHOSEN), _OFFER_SECONDS) or not self.terms.best:
             return log.warning(_NO_BEST)
-        digest, holder = self.terms.best
+        digest, holder, _ = self.terms.best
         if digest == own and (holder == me or digest == last) and self.turn.item == _BEST_CHOSEN:
             if digest != last:
                 backstage.publish()

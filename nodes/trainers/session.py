@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from ...protocol.errors import MismatchError, UnreachableError, UsageError
 from ...protocol.history import OWN_COLUMNS
+from ...protocol.minutes import OPENING
 from ..training.backstage import Backstage
 from ..training.run import Run
 from .course import Course, Wish
@@ -29,6 +30,15 @@ _OTHER_DATA = (
     "This state was trained on other data, or in another order, than this worker's. Give every worker the "
     "whole data and the same sampler, also after a restart: syncline splits it. Other data needs another "
     "state: pass name= to attach(), or start the run in a new --dir."
+)
+_OTHER_SAMPLES = (
+    "This worker's training data begins with other values than the first worker's. Workers share an epoch by "
+    "position, so if the data itself differs, samples are skipped or repeated, and held-out ones may be "
+    "trained on. Give any random split or shuffle of the data a fixed seed, and do not split it by rank."
+)
+_BEST_STAYS_HERE = (
+    "Training was stopped early, and may be resumed. So the state keeps its last weights, and `syncline "
+    "export` gives those. Only workers that had the best weights have loaded them."
 )
 
 
@@ -68,12 +78,15 @@ class Session:
             self._backstage.deal(source.digest())
         except MismatchError:
             raise MismatchError(_OTHER_DATA) from None
+        wish = replace(wish, is_one_pass=source.is_one_pass)
         self._batch_size = source.batch_size * (1 if source.is_split else self._crew.size)
         own = Course(wish, self._batch_size * wish.batches_in_a_step, source.size)
         self._step_size = own.step_size
-        wanted = Terms(own.step_size, source.size, wish.seed, own.first_place, run.samples)
+        wanted = Terms(own.step_size, source.size, wish.seed, own.first_place, run.samples, source.sample())
         self._clerk = Clerk(self._backstage, wanted)
         self._terms = terms = self._clerk.terms
+        if terms.sample != wanted.sample:
+            log.warning(_OTHER_SAMPLES)
         source.seed = terms.seed
         source.size = terms.pass_size
         self.course = Course(wish, terms.step_size, terms.pass_size)
@@ -84,6 +97,8 @@ class Session:
         self._planned: deque[_Step] = deque()  # asked of it, and not yet taken
         self._loaded: Iterator[Any] = iter(())
         self._taken = 0
+        self._has_stepped = False  # in this leg
+        self.rollbacks = 0
         self._last_digest = 0
         self._has_warned = False
         self._decider: Decisions  # from `begin`
@@ -102,6 +117,7 @@ class Session:
 
     def begin(self, decider: Decisions) -> None:
         self._decider = decider
+        self._undecided = decider.decisions()
         self._adopt()
         if not decider.is_out_of_patience():  # a callback may have stopped for lack of time
             self._clerk.disregard_stop()
@@ -111,6 +127,8 @@ class Session:
         if self.leg is Leg.OVER:
             text = "This state's training ended at step %d. For more, raise the limit, or the patience."
             log.warning(text, self.step)
+        elif self._clerk.has_published:
+            log.warning("This state ended with its best weights, so training goes on from those.")
 
     # Where training is
 
@@ -173,12 +191,22 @@ class Session:
             self._spare = self._draw(waits=False)
         # The processes of a group add up their samples.
         synced = self.run.step(0 if self._crew.number else self._taken, loss)
+        self._has_stepped = True
+        if (reached := self._place_at(self.run.samples)) < self._from:
+            self._go_back(reached)
         if not self.run.stopping:
             self.has_work()
         if self.run.stopping and (self.leg is Leg.TRAINING or self._stop < self.course.end):
             self._backstage.heed_stop()  # a meeting that was due is held when the run is resumed
             self.leg = Leg.ABANDONED
         return synced
+
+    def _go_back(self, place: int) -> None:
+        """After a rollback. The undone meetings are held again, and their checkpoints overwritten."""
+        self.rollbacks += 1
+        self._from = place
+        self._stop = self.course.next_meeting(place)
+        self._decider.adopt(self._undecided)
 
     def has_work(self) -> bool:
         """It waits until there is some, or the leg is over."""
@@ -187,13 +215,6 @@ class Session:
             if self._spare is None:
                 self.leg = Leg.DONE
         return self.leg is Leg.TRAINING
-
-    def find_work(self) -> bool:
-        """For a trainer that cannot have an empty epoch: it stays away from meetings until it has a step."""
-        while self.leg is not Leg.OVER and not self.has_work():
-            self._clerk.refresh()
-            self._go_on(self._stop)
-        return self.leg is not Leg.OVER
 
     def _plan(self) -> Iterator[range]:
         while places := self._spare or self._draw(waits=False):
@@ -224,6 +245,8 @@ class Session:
         self._source.size = size
         self.course = replace(self.course, pass_size=size)
         self._stop = self.course.next_meeting(self._from)
+        if self.course.end < replace(self.course, wish=replace(self.course.wish, is_one_pass=False)).end:
+            log.warning("The training data is a generator that has run out, so training ends with it.")
         return True
 
     # Meetings
@@ -261,6 +284,8 @@ class Session:
             return self._go_on(self._stop)
         with self._unless_the_broker_has_gone():
             self._clerk.refresh()
+            if not self._has_stepped:  # it lacks the training metrics that a callback may go by
+                self._clerk.give_way(self._stop)
             if not self._clerk.has_stopped:
                 self._clerk.decide(
                     self._stop,
@@ -295,10 +320,11 @@ class Session:
             self._loaded = iter(())  # a loader begins anew with each epoch, as it does alone
         self._backstage.train_on()
         self._stop = self.course.next_meeting(self._from)
+        self._has_stepped = False
         self.leg = Leg.TRAINING
 
     def _adopt(self) -> None:
-        if decisions := self._clerk.terms.decisions:
+        if self._clerk.turn > OPENING and (decisions := self._clerk.terms.decisions):
             self._decider.adopt(decisions)
 
     def _close(self) -> None:
@@ -307,12 +333,19 @@ class Session:
             self.run.close()
             self._last_digest = self._backstage.digest()
 
+    @property
+    def is_finished(self) -> bool:
+        """As opposed to stopped, with more to train."""
+        has_lost_patience = self._clerk.has_stopped and self._decider.is_out_of_patience()
+        return self.leg is Leg.OVER and (self._stop >= self.course.end or has_lost_patience)
+
     def settle(self, has_best: bool) -> None:
-        """The trainer has loaded the best weights, if it has them. A stopped run keeps its last."""
+        """The trainer has loaded the best weights, if it has them."""
         self.writers.release()
-        if self._backstage.waits_for_the_others and not self.run.stopping:
-            with self._unless_the_broker_has_gone():
-                self._clerk.settle(has_best, self._last_digest)
+        if not (self.is_finished and self._backstage.waits_for_the_others):
+            return log.warning(_BEST_STAYS_HERE)
+        with self._unless_the_broker_has_gone():
+            self._clerk.settle(has_best, self._last_digest)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """The numbers among them. A trainer's metrics never end its training."""

@@ -3,8 +3,8 @@
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -23,11 +23,16 @@ class BatchSource(ABC):
     batch_size = 1  # in items
     size: int | None = None
     seed = 0
+    is_one_pass = False
     is_split = False  # each process of a group has items of its own already
 
     @abstractmethod
     def digest(self) -> int:
         """Workers whose places would mean different items differ in it, as far as that can be told."""
+
+    @abstractmethod
+    def sample(self) -> int:
+        """A digest of the first items. Augmentation may make it differ between workers with the same data."""
 
     @abstractmethod
     def load(self, batches: Iterator[range]) -> Iterator[Any]:
@@ -47,12 +52,14 @@ class IndexedSource(BatchSource):
         self,
         order: Callable[[int, int], Any],
         fetch: Callable[[Iterator[list[Any]]], Iterator[Any]],
+        first_items: Any,
         batch_size: int,
         whole: int = 1,
     ) -> None:
         """`order` takes a seed and the pass. A pass is cut to a multiple of `whole` items."""
         self._order = order
         self._fetch = fetch
+        self._sample = digest_of(first_items)
         self.batch_size = batch_size
         first = order(0, 0)
         self._length = len(first)
@@ -64,6 +71,9 @@ class IndexedSource(BatchSource):
 
     def digest(self) -> int:
         return self._digest
+
+    def sample(self) -> int:
+        return self._sample
 
     def load(self, batches: Iterator[range]) -> Iterator[Any]:
         return self._fetch(map(self._items, batches))
@@ -87,6 +97,7 @@ class StreamSource(BatchSource):
     def __init__(self, stream: Iterable[Any], kind: object = None, most: int | None = None) -> None:
         """Workers of another `kind` cut the stream differently. A pass has at `most` so many batches."""
         self._stream = stream
+        self.is_one_pass = isinstance(stream, Iterator)
         self._kind = kind
         self._most = most
         self._reader: Iterator[Any] = iter(())
@@ -96,6 +107,13 @@ class StreamSource(BatchSource):
 
     def digest(self) -> int:
         return xxhash.xxh3_64_intdigest(ascii(["stream", self._kind]).encode())
+
+    def sample(self) -> int:
+        if self.is_one_pass:
+            return 0
+        first = self._read(0, 0)
+        self._next = -1, 0  # the workers' common seed is not known yet
+        return digest_of(first)
 
     def find_end(self, places: range) -> int | None:
         for place in places:
@@ -115,8 +133,8 @@ class StreamSource(BatchSource):
             yield self._last if batch is _ENDED else batch  # a later pass may be a little shorter
 
     def _read(self, number: int, place: int) -> Any:
-        if isinstance(self._stream, Iterator):  # it cannot go back, so a later batch stands in
-            self._reader = self._stream
+        if self.is_one_pass:  # it cannot go back, so a later batch stands in
+            self._reader = iter(self._stream)
         elif number != self._next[0] or place < self._next[1]:
             self._open(number)
         done = self._next[1] if number == self._next[0] else 0
@@ -135,6 +153,26 @@ class StreamSource(BatchSource):
             reader = islice(self._stream, self._most)
             self._reader = chain(list(islice(reader, 1)), reader)
         self._next = number, 0
+
+
+def digest_of(items: Any) -> int:
+    """Coarse, so that another CPU's rounding seldom changes it."""
+    digest = xxhash.xxh3_64()
+
+    def add(item: Any) -> None:
+        if isinstance(item, Mapping):
+            add([item[key] for key in sorted(item, key=str)])
+        elif isinstance(item, list | tuple):
+            for part in item[:_DIGESTED]:
+                add(part)
+        elif isinstance(item, str):
+            digest.update(ascii(item).encode())
+        else:
+            with suppress(TypeError, ValueError, RuntimeError), np.errstate(all="ignore"):
+                digest.update(np.asarray(item, np.float32).flat[:_DIGESTED].astype(np.float16).tobytes())
+
+    add(items)
+    return digest.intdigest()
 
 
 def _plain(items: Any) -> list[Any]:

@@ -36,14 +36,25 @@ def source_of(loader: Any, processes: int = 1, most: int | None = None) -> Batch
             )
         return StreamSource(loader, getattr(loader, "batch_size", None), most)
     batches = loader.batch_sampler
+    first = _first_items(loader.dataset)
     if type(batches) is BatchSampler:
         whole = batches.batch_size * processes if batches.drop_last else 1
-        source = IndexedSource(partial(_order, batches.sampler), _Fetcher(loader), batches.batch_size, whole)
+        source = IndexedSource(
+            partial(_order, batches.sampler), _Fetcher(loader), first, batches.batch_size, whole
+        )
     else:
-        source = IndexedSource(partial(_listed, batches), _Fetcher(loader, whole_batches=True), 1)
+        source = IndexedSource(partial(_listed, batches), _Fetcher(loader, whole_batches=True), first, 1)
     if most is not None:
         source.size = min(source.size, most * source.batch_size * processes)
     return source
+
+
+def _first_items(dataset: Any) -> list[Any]:
+    try:
+        with seeded(0):
+            return [dataset[index] for index in range(min(2, len(dataset)))]
+    except (LookupError, TypeError, NotImplementedError):  # its keys are not numbers
+        return []
 
 
 def _order(sampler: Any, seed: int, epoch: int) -> Any:

@@ -48,3 +48,20 @@ def test_the_example_learns_on_two_workers(stage, imported):
         ]:
             worker.output()
         assert last_logged(hub, "val_accuracy") > 0.25 and (stage.folder / "mlp.keras").exists()
+
+
+def test_a_worker_without_a_step_in_an_epoch_still_holds_its_meeting(stage):
+    """An epoch is one step."""
+    with serving() as hub:
+        workers = [stage.start(hub, rank, 2, size=4, early=1, sign=-1, epochs=20) for rank in range(2)]
+        first, second = [worker.result() for worker in workers]
+    assert 3 <= len(first["epochs"]) == len(first["rates"] + second["rates"]) < 20
+    assert first["weights"] == second["weights"] == first["saved"]
+    assert first["epochs"][-1] == second["epochs"][-1]
+
+
+def test_a_generator_is_trained_once_and_a_second_fit_gets_a_state_of_its_own(stage):
+    with serving() as hub:
+        worker = stage.start(hub, in_stages=True)
+        assert "has run out" in worker.output() and "'model-2'" in worker.said
+        assert (hub.pull("model").weight, hub.pull("model-2").weight) == (5, 2 * 96)

@@ -96,3 +96,17 @@ def test_the_example_learns_on_two_workers(stage, imported):
         ]:
             worker.output()
         assert last_logged(hub, "accuracy") > 0.25
+
+
+def test_a_worker_without_a_step_still_holds_each_meeting_and_a_resumed_run_has_the_lowered_rate(stage):
+    """Each leg is one step. No loss counts as an improvement, so each epoch halves the rate."""
+    how = {"size": 8, "plateau": True, "checkpoint": {"every_n_train_steps": 1}}
+    with serving() as hub:
+        first, second = [
+            worker.result() for worker in [stage.start(hub, rank, 2, **how) for rank in range(2)]
+        ]
+        resumed = stage.start(hub, args={"max_epochs": 4}, **how).result()
+    rates = sorted(first["rates"] + second["rates"] + resumed["rates"])
+    assert rates == [[step, step // 2, 0.02 * 0.5 ** (step // 2)] for step in range(8)]
+    assert first["best"] == second["best"] and first["best"].endswith("epoch=2-step=6.ckpt")
+    assert [path.name for path in stage.folder.glob("checkpoints/*.ckpt")] == ["epoch=3-step=8.ckpt"]

@@ -43,7 +43,14 @@ model.build((None, 8))
 model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 3 * SIZE // 4)), "mse")
 callbacks = [Events(), keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)]
 syncline.attach(model, **SETTINGS.get("options", {}))
-if SETTINGS.get("arrays"):
+if SETTINGS.get("in_stages"):
+    model.layers[0].trainable = False
+    model.compile("adam", "mse")
+    model.fit(((X[at : at + 4], Y[at : at + 4]) for at in range(0, 20, 4)), epochs=3, verbose=0)
+    model.layers[0].trainable = True
+    model.compile("adam", "mse")
+    model.fit(X, Y, 32, 2, 0, callbacks, validation_data=(X, Y))
+elif SETTINGS.get("arrays"):
     model.fit(X, Y, 5, 3, 0, callbacks, validation_split=0.25, shuffle=False)
 else:
     callbacks += [keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)] * SETTINGS.get(

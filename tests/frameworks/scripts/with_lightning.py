@@ -55,6 +55,11 @@ class Regression(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.02)
+        if SETTINGS.get("plateau"):
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                optimizer, patience=0, factor=0.5, threshold=1
+            )
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
         if SETTINGS.get("stream"):
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
         schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -65,7 +70,7 @@ class Regression(L.LightningModule):
 
 torch.manual_seed(SETTINGS.get("seed", 0))
 model = Regression()
-best = ModelCheckpoint(monitor="val_loss", save_last=True)
+best = ModelCheckpoint(**SETTINGS.get("checkpoint", {"monitor": "val_loss", "save_last": True}))
 callbacks = [best, *[EarlyStopping("val_loss", patience=2)] * SETTINGS.get("early", 0)]
 trainer = L.Trainer(**{"max_epochs": 3, "accelerator": "cpu"} | SETTINGS.get("args", {}), callbacks=callbacks)
 syncline.attach(trainer, **SETTINGS.get("options", {}))

@@ -1,12 +1,12 @@
 """Legs and meetings without any framework, on a real broker, with workers on threads."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from support.joining import serving, together
+from support.joining import eventually, serving, together
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import syncline
@@ -16,6 +16,7 @@ from syncline.nodes.trainers.session import Leg
 from syncline.nodes.trainers.sources import IndexedSource, StreamSource
 from syncline.nodes.trainers.torch_sources import source_of
 from syncline.nodes.trainers.writers import Stamp, Writers
+from syncline.nodes.worker.client import roll_back
 
 SIZE = 2000
 WORTH = np.random.default_rng(0).uniform(0.5, 1, SIZE)  # unequal, so that a codec must round
@@ -25,6 +26,9 @@ class Undecided:
     def decisions(self):
         return {}
 
+    def adopt(self, decisions):
+        pass
+
     def is_out_of_patience(self):
         return False
 
@@ -33,7 +37,7 @@ def train(hub, rank, dtype=np.float32, **options):
     """Each sample adds its worth to its own weight. Returns the weights at each meeting."""
     model = {"w": np.zeros(SIZE, dtype)}
     source = IndexedSource(
-        lambda seed, _: np.random.default_rng(seed).permutation(SIZE), iter, 50 + 30 * rank
+        lambda seed, _: np.random.default_rng(seed).permutation(SIZE), iter, [], 50 + 30 * rank
     )
     attachment = Attachment({"broker": hub.address, "workers": 2, "rule": "sum", **options})
     seen = {}
@@ -60,6 +64,55 @@ def test_all_hold_the_same_bits_at_each_meeting_and_what_the_codec_held_back_is_
     assert len(first) > 4 and first.keys() == second.keys()
     assert all(np.array_equal(first[step], second[step]) for step in first)
     assert first[max(first)] == pytest.approx(2 * WORTH, abs=5e-3 if "dtype" in how else 1e-3)
+
+
+def begun(hub, until, model, first_items=(), **wish):
+    source = IndexedSource(lambda *_: range(100), iter, first_items, 5)
+    attachment = Attachment({"broker": hub.address, "rule": "mean", "codec": "raw", "every": 1})
+    session = attachment.begin(until, model, None, source, Wish(0, epochs=1, **wish))
+    session.begin(Undecided())
+    return session
+
+
+def test_a_rollback_brings_the_undone_meetings_back(tmp_path):
+    model = {"w": np.zeros(1, np.float32)}
+    met = []
+    with serving(tmp_path, keep=30, keep_every=1) as hub, ExitStack() as until:
+        session = begun(hub, until, model, every=(4,))
+        while session.leg is not Leg.OVER:
+            while session.take():
+                model["w"] += 1
+                session.count(None)
+                if session.step == 10 and met == [4, 8]:
+                    eventually(lambda: hub.ask(partial(can_roll_back, version=2)))
+            session.meet()
+            met.append(session.step)
+            session.adjourn(wants_to_stop=False)
+    assert met == [4, 8, 4, 8, 12, 16, 20] and model["w"] == 20
+
+
+async def can_roll_back(client, version):
+    with suppress(syncline.Error):  # until the version has been written
+        return await roll_back(client, "model", version)
+
+
+def test_a_stopped_run_keeps_its_last_weights_and_a_worker_with_other_samples_is_warned(caplog):
+    model = {"w": np.zeros(1, np.float32)}
+    with serving() as hub:
+        with ExitStack() as until:
+            session = begun(hub, until, model, [{"x": np.ones(3)}], every=(1,))
+            session.take()
+            model["w"] += 1
+            session.count(None)
+            session.meet()
+            session.adjourn(wants_to_stop=True)
+            model["w"] -= 1
+            session.settle(has_best=True)
+        assert hub.pull()["w"] == 1 and "keeps its last weights" in caplog.text
+        assert "other values" not in caplog.text
+        with ExitStack() as until:
+            assert begun(hub, until, model, [{"x": np.zeros(3)}]).leg is Leg.TRAINING
+        assert "begins with other values" in caplog.text
 
 
 def test_a_stream_goes_back_for_a_batch_that_is_dealt_again_and_a_generator_goes_on():
