@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -96,6 +97,7 @@ class CompileHelper:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             creationflags=flags,
+            start_new_session=is_idle,  # Linux shares the cores among sessions first
         )
         with suppress(OSError):  # if memory runs out, Linux ends this one and not the training
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
@@ -126,9 +128,18 @@ def _leave_only_idle_cores(pid: int) -> None:
             os.setpriority(os.PRIO_PROCESS, pid, 19)
         if sys.platform == "linux":  # unlike a nice process, it then gives way the moment that another wakes
             os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+            Path(f"/proc/{pid}/autogroup").write_text("19")
+
+
+def _follow_parent(parent: int) -> None:
+    """In a session of its own, it is spared by what kills the parent's group."""
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
 
 
 def _serve(cache: KernelCache) -> None:
+    threading.Thread(target=_follow_parent, args=[os.getppid()], daemon=True).start()
     from ..protocol.kernels.compiler import compile_kernel
 
     while order := sys.stdin.readline().split():
