@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Python compiles what it imports, which is a small part of these packages, and keeps that for the next start.
+PIP := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
+# The longest first, so that no core idles at the end.
+HEAVY := tests/benchmarks tests/frameworks tests/launch/remote tests/platforms
 
-.PHONY: demo test lint
+.PHONY: demo test test-heavy lint
 
 demo: $(VENV)/for-demo
 	$(BIN)/syncline demo $(ARGS)
 
 test: $(VENV)/for-tests
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(HEAVY)) $(ARGS)
+
+test-heavy: $(VENV)/for-heavy-tests
+	$(PYTEST) --no-loadscope-reorder $(HEAVY) $(ARGS)
 
 lint: $(VENV)/for-tests
 	$(BIN)/ruff check
@@ -19,10 +28,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/for-demo: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[fast]'
+	$(PIP) --editable '.[fast]'
 	touch $@
 
 # The tests' PyTorch is pinned, so that a new release cannot break them overnight.
 $(VENV)/for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(PIP) torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+$(VENV)/for-heavy-tests: $(VENV)/for-tests
+	$(PIP) torch==2.13.0 --editable '.[frameworks]'
 	touch $@

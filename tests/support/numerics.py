@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from support import ROOT
 from syncline.protocol import kernels
@@ -23,7 +24,8 @@ def fused(itemsize):
     from syncline.protocol.kernels.compiler import compile_kernel
 
     anchor = find_cache().anchor
-    return SimpleNamespace(**{name: compile_kernel(name, f"f{itemsize}", anchor) for name in NAMES})
+    with FileLock(f"{anchor}.tests.lock"):  # the other test processes then read what the first has compiled
+        return SimpleNamespace(**{name: compile_kernel(name, f"f{itemsize}", anchor) for name in NAMES})
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -120,6 +121,14 @@ def test_the_sbatch_example_places_a_worker_for_each_task_and_resumes_when_reque
     def wait_for(condition):
         eventually(condition, context=log.read_text)
 
+    def has_started_again():
+        """Slurm puts a requeued job off for two minutes, and again if a node refuses so early a start."""
+        if here("squeue", "--noheader", "--format=%T") == "PENDING\n":
+            time.sleep(1)
+            on(slurm, "scontrol", "release", job)
+            on(slurm, "scontrol", "update", f"JobId={job}", "StartTime=now")
+        return len(places(log.read_text())) == 8
+
     (log := tmp_path / "job.log").touch()
     job = here(
         "sbatch", "--parsable", "--output", log, "--open-mode=append", SBATCH, "count.py", "inf"
@@ -129,9 +138,7 @@ def test_the_sbatch_example_places_a_worker_for_each_task_and_resumes_when_reque
     assert "with shards on one, two" in log.read_text()
 
     here("scontrol", "requeue", job)
-    wait_for(lambda: here("squeue", "--noheader", "--format=%T") == "PENDING\n")
-    here("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_for(lambda: len(places(log.read_text())) == 8)
+    wait_for(has_started_again)
     assert all(int(start) >= 12 for start in re.findall(r"starts at (\d+)", log.read_text())[4:])
 
     here("syncline", "stop")

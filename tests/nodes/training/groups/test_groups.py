@@ -112,6 +112,7 @@ def test_processes_that_count_as_a_worker_each_still_train_in_step(stage, wrap):
 @pytest.mark.parametrize(
     "how, complaint",
     [
+        ({"wrap": "later"}, "Wrap the model before join()"),
         ({"wrap": "fsdp1"}, "FSDP2's fully_shard"),
         ({"wrap": "ddp", "stray": True}, "Process 0 of this group called step, but process 1 called sync"),
         ({"wrap": "fsdp2", "options": {"exclude": ["none"]}}, "matches none of the model's tensors"),

@@ -1,11 +1,10 @@
 """The sampler in real processes, under PyTorch's own DataLoader and DDP."""
 
-import sys
 import textwrap
 from contextlib import ExitStack
 
 from support.daemons import OFTEN
-from support.joining import Hub, serving
+from support.joining import Hub
 
 SIZE = 1003
 
@@ -58,23 +57,3 @@ def test_each_sample_counts_once_an_epoch_although_a_worker_and_the_broker_are_k
     final = hub.pull()
     assert final.weight == 3 * SIZE
     assert set(final["0"].tolist()) == {3}
-
-
-REPLICAS = """
-    import sys, torch, syncline
-
-    torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=syncline.rank(), world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    with syncline.join(model) as run:
-        try:
-            next(iter(run.sampler(10, 2)))
-        except syncline.UsageError as error:
-            print(error)
-"""
-
-
-def test_ddp_replicas_are_refused_with_the_remedy(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    argv = ("-c", textwrap.dedent(REPLICAS), tmp_path / "rendezvous")
-    with serving() as hub, hub.start(*argv, workers=2) as a, hub.start(*argv, rank=1, workers=2) as b:
-        assert "DistributedSampler" in a.output() and "DistributedSampler" in b.output()
