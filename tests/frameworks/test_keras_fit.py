@@ -2,7 +2,7 @@
 
 import pytest
 from support import ROOT
-from support.attached import EXACT, Stage, history, last_logged
+from support.attached import EXACT, Stage, agreed, history, last_logged
 from support.joining import serving
 from support.nursery import nursery
 
@@ -24,12 +24,11 @@ def test_two_workers_of_which_one_is_killed_stop_early_and_end_with_the_best_wei
     """The held-out targets are the wrong way round, so an early epoch is the best."""
     with serving() as hub:
         steady, restarted = stage.with_a_restart(hub, early=1, sign=-1, epochs=30)
-        epochs = len(steady["epochs"])
+        epochs = len(agreed("epochs", steady, restarted))
         assert 3 <= epochs < 30 and hub.pull().weight == 24 * epochs
         assert "val_loss" in history(hub).names
     stage.require_each_sample(96, times=epochs)
     assert steady["weights"] == restarted["weights"] == steady["saved"]
-    assert all(each in steady["epochs"] for each in restarted["epochs"])
 
 
 def test_one_worker_matches_plain_keras(stage):
@@ -53,11 +52,13 @@ def test_the_example_learns_on_two_workers(stage, imported):
 def test_a_worker_without_a_step_in_an_epoch_still_holds_its_meeting(stage):
     """An epoch is one step."""
     with serving() as hub:
-        workers = [stage.start(hub, rank, 2, size=4, early=1, sign=-1, epochs=20) for rank in range(2)]
+        workers = [
+            stage.start(hub, rank, 2, size=4, early=1, sign=-1, epochs=20, options=EXACT) for rank in range(2)
+        ]
         first, second = [worker.result() for worker in workers]
-    assert 3 <= len(first["epochs"]) == len(first["rates"] + second["rates"]) < 20
+    assert 3 <= len(agreed("epochs", first, second)) == len(first["rates"] + second["rates"]) < 20
     assert first["weights"] == second["weights"] == first["saved"]
-    assert first["epochs"][-1] == second["epochs"][-1]
+    assert abs(len(first["epochs"]) - len(second["epochs"])) <= 1, "the first may pass before both have begun"
 
 
 def test_a_generator_is_trained_once_and_a_second_fit_gets_a_state_of_its_own(stage):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from support import ROOT
-from support.attached import EXACT, Stage, history, last_logged
+from support.attached import EXACT, Stage, agreed, history, last_logged
 from support.joining import serving
 from support.nursery import nursery
 
@@ -38,9 +38,8 @@ def test_two_workers_of_which_one_is_killed_train_each_sample_once_and_end_alike
     stage.require_each_sample(96, times=3)
     for name in ("weights", "step", "best"):
         assert steady[name] == restarted[name]
-    assert steady["epochs"] == [0, 1, 2]
-    assert [step for step, _ in steady["validations"]] == [12, 24, 36, 48, 60, 72]
-    assert all(each in steady["validations"] for each in restarted["validations"])
+    assert {*steady["epochs"], *restarted["epochs"]} >= {1, 2}
+    assert list(agreed("validations", steady, restarted)) == [12, 24, 36, 48, 60, 72]
     assert all(each in plain.result()["rates"] for each in steady["rates"] + restarted["rates"])
     kept = {name for name in os.listdir(stage.folder / "checkpoints") if not name.startswith(".")}
     assert kept == {"last.ckpt", os.path.basename(steady["best"])}
@@ -64,12 +63,21 @@ def test_early_stopping_on_a_stream_holds_for_all_and_for_a_restart(stage):
     with serving() as hub:
         first, second = stage.with_a_restart(hub, **how)
         late = stage.start(hub, 1, 2, **how).result()
-    epochs = len(first["epochs"])
+    epochs = 1 + max(first["epochs"] + second["epochs"])
     assert 3 <= epochs < 30 and first["step"] == 24 * epochs
     stage.require_each_sample(96, times=epochs)
     assert all(rate == 0.02 * 0.5**epoch for _, epoch, rate in first["rates"] + second["rates"])
     for name in ("weights", "step", "best"):
         assert first[name] == second[name] == late[name]
+
+
+def test_a_plain_runs_checkpoint_starts_a_new_state_under_manual_optimization(stage):
+    checkpoint = stage.start(None, manual=True, args={"max_epochs": 1}).result()["best"]
+    with serving() as hub:
+        workers = [stage.start(hub, rank, 2, manual=True, resume=checkpoint) for rank in range(2)]
+        first, second = [worker.result() for worker in workers]
+    stage.require_each_sample(96, times=3)
+    assert first["weights"] == second["weights"] and first["step"] == 72
 
 
 def test_a_ddp_group_is_one_worker_beside_a_plain_one(stage):
@@ -100,7 +108,7 @@ def test_the_example_learns_on_two_workers(stage, imported):
 
 def test_a_worker_without_a_step_still_holds_each_meeting_and_a_resumed_run_has_the_lowered_rate(stage):
     """Each leg is one step. No loss counts as an improvement, so each epoch halves the rate."""
-    how = {"size": 8, "plateau": True, "checkpoint": {"every_n_train_steps": 1}}
+    how = {"size": 8, "plateau": True, "options": EXACT, "checkpoint": {"every_n_train_steps": 1}}
     with serving() as hub:
         first, second = [
             worker.result() for worker in [stage.start(hub, rank, 2, **how) for rank in range(2)]

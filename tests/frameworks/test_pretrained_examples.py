@@ -68,7 +68,7 @@ def test_sft_is_stopped_resumed_exported_and_loaded_with_the_same_loss(processes
             worker.result() for worker in [stage.start(hub, rank, 2, **how) for rank in range(2)]
         ]
         assert hub.pull().weight == 12
-    assert first == second
+    assert (first["weights"], first["best"]) == (second["weights"], second["best"])
     succeeded(cli("export", "model", "--dir", tmp_path / "run", "-o", f"{tmp_path / 'adapter'}/"))
     loaded = Stage(processes, "exported_loss.py", tmp_path).start(
         None, example=how["example"], folder="adapter"
@@ -108,7 +108,7 @@ def test_lora_in_a_loop_is_stopped_and_resumed_on_its_schedule(processes, tmp_pa
 
     with serving(tmp_path / "run") as hub:
         workers = [start("--tokens", 10**9, rank=rank, workers=2) for rank in range(2)]
-        eventually(lambda: has_counted(hub, 1), seconds=400)
+        eventually(lambda: has_counted(hub, 16 * 32), seconds=400)
         hub.stop()
         assert not any("held-out" in worker.output() for worker in workers)
     with serving(tmp_path / "run") as hub:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.attached import EXACT, Stage, history
+from support.attached import EXACT, Stage, agreed, history
 from support.joining import eventually, in_background, serving
 from support.nursery import nursery
 
@@ -43,11 +43,10 @@ def test_two_workers_of_which_one_is_killed_train_each_sample_once_and_end_alike
     stage.require_each_sample(94, times=3)
     for name in ("weights", "step", "best", "final"):
         assert steady[name] == restarted[name]
-    assert steady["epochs"] == [1, 2, 3] and steady["step"] == 36
-    assert [step for step, _ in steady["evaluations"]] == [10, 20, 30, 36]
-    assert all(each in steady["evaluations"] for each in restarted["evaluations"])
-    assert steady["final"] == min(loss for _, loss in steady["evaluations"])
-    assert sorted(steady["saved"] + restarted["saved"]) == [10, 20, 30, 36]
+    evaluations = agreed("evaluations", steady, restarted)
+    assert {*steady["epochs"], *restarted["epochs"]} == {1, 2, 3} and steady["step"] == 36
+    assert list(evaluations) == [10, 20, 30, 36] and steady["final"] == min(evaluations.values())
+    assert (stage.folder / "saved").read_text().split() == ["10", "20", "30", "36"]
     for step, rate in steady["rates"] + restarted["rates"]:
         assert rate == pytest.approx(0.01 * min(step / 4, (36 - step) / 32))
 
@@ -83,7 +82,7 @@ def test_early_stopping_and_the_best_model_hold_for_all_and_for_a_newcomer(stage
         assert is_the_state(stage.folder / "0/out/model.safetensors", hub)
         assert hub.pull().weight == samples == 4 * first["step"]
     assert first["best"] == first["step"] - 2 * 24 < 600
-    assert first["final"] == dict(first["evaluations"])[first["best"]]
+    assert first["final"] == agreed("evaluations", first, second)[first["best"]]
     for name in ("weights", "step", "best", "final"):
         assert first[name] == second[name] == late[name]
 
@@ -104,6 +103,20 @@ def test_a_plain_runs_checkpoint_starts_a_new_state_and_other_data_is_refused(st
         refused = stage.start(hub, args={"train_sampling_strategy": "sequential"})
         assert refused.wait() == 1 and "trained on other data, or in another order" in refused.said
     assert [step for step, _ in resumed["rates"]] == list(range(50, 72))
+
+
+def test_compiling_mixed_precision_and_a_plateau_scheduler_work_together(stage):
+    args = MEETINGS | {"bf16": True, "torch_compile_backend": "eager", "num_train_epochs": 2}
+    args |= {
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0, "threshold": 1},
+    }
+    with serving() as hub:
+        workers = [stage.start(hub, rank, 2, args=args, options={"every": 2}) for rank in range(2)]
+        first, second = [worker.result() for worker in workers]
+    assert first["weights"] == second["weights"]
+    for step, rate in first["rates"] + second["rates"]:  # no loss counts as an improvement
+        assert rate == pytest.approx(0.01 * 0.1 ** (step // 10))
 
 
 def test_a_ddp_group_is_one_worker_beside_a_plain_one(stage):

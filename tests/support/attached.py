@@ -62,3 +62,10 @@ def history(hub):
 def last_logged(hub, name):
     rows = history(hub)
     return [row.values[at] for row in rows.rows if (at := rows.names.index(name)) in row.values][-1]
+
+
+def agreed(name, *results):
+    """Their pairs of that name, as one dict. A slow worker may miss a meeting, but sees no other model."""
+    pairs = {tuple(pair) for result in results for pair in result[name]}
+    assert len(pairs) == len(dict(pairs)), pairs
+    return dict(sorted(pairs))

@@ -18,7 +18,7 @@ class Batches(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         if events.get("began"):
-            witness.saw(range(4 * index, 4 * index + 4))
+            witness.saw(range(4 * index, 4 * index + 4), len(events["epochs"]))
         return X[4 * index : 4 * index + 4], Y[4 * index : 4 * index + 4]
 
 

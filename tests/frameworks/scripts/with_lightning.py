@@ -19,6 +19,14 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(DATA)
 
 
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Stream() if SETTINGS.get("stream") else DATA, 4, **SETTINGS.get("loader", {}))
+
+    def val_dataloader(self):
+        return DataLoader(DATA[:8], 8)
+
+
 class Regression(L.LightningModule):
     def __init__(self):
         super().__init__()
@@ -29,18 +37,23 @@ class Regression(L.LightningModule):
             torch.nn.Linear(16, 1),
         )
         self.net = torch.nn.Sequential(*layers)
+        self.automatic_optimization = not SETTINGS.get("manual")
 
     def on_train_start(self):
         witness.joined()
 
     def training_step(self, batch):
         indices, x, y = batch
-        witness.saw(indices.tolist())
+        witness.saw(indices.tolist(), self.current_epoch)
         events["rates"].append(
             [self.global_step, self.current_epoch, self.optimizers().param_groups[0]["lr"]]
         )
         loss = (self.net(x) - y).square().mean()
         self.log("train_loss", loss, on_epoch=True)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
         return loss
 
     def validation_step(self, batch):
@@ -74,8 +87,7 @@ best = ModelCheckpoint(**SETTINGS.get("checkpoint", {"monitor": "val_loss", "sav
 callbacks = [best, *[EarlyStopping("val_loss", patience=2)] * SETTINGS.get("early", 0)]
 trainer = L.Trainer(**{"max_epochs": 3, "accelerator": "cpu"} | SETTINGS.get("args", {}), callbacks=callbacks)
 syncline.attach(trainer, **SETTINGS.get("options", {}))
-loader = DataLoader(Stream() if SETTINGS.get("stream") else DATA, 4, **SETTINGS.get("loader", {}))
-trainer.fit(model, loader, DataLoader(DATA[:8], 8), ckpt_path="last")
+trainer.fit(model, Data(), ckpt_path=SETTINGS.get("resume", "last"))
 witness.report(
     weights=witness.digest(tensor.numpy() for tensor in model.state_dict().values()),
     step=trainer.global_step,

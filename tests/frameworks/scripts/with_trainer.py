@@ -49,7 +49,7 @@ else:
 
 class Witnessed(Trainer):
     def training_step(self, model, inputs, *args):
-        witness.saw(inputs["input_ids"][:, 0].tolist())
+        witness.saw(inputs["input_ids"][:, 0].tolist(), self.state.epoch)
         return super().training_step(model, inputs, *args)
 
 
@@ -64,14 +64,15 @@ class Events(TrainerCallback):
         events["epochs"].append(state.epoch)
 
     def on_save(self, args, state, control, **_):
-        events["saved"].append(state.global_step)
+        with open("saved", "a") as file:
+            print(state.global_step, file=file)
 
 
 def weights():
     return witness.digest(getattr(p, "full_tensor", p.detach)().detach().numpy() for p in model.parameters())
 
 
-events = {"rates": [], "epochs": [], "saved": []}
+events = {"rates": [], "epochs": []}
 torch.manual_seed(SETTINGS.get("seed", 0))
 model = GPT2LMHeadModel(GPT2Config(vocab_size=SIZE, n_positions=8, n_embd=16, n_layer=1, n_head=1))
 arguments = {
