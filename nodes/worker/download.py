@@ -20,7 +20,7 @@ class Download(ABC):
         self._begun: dict[int, int] = {}  # with the size of each shard's answer
         self.arrived_bytes = 0  # of those answers
         self.request: int | None = None  # None until it has been asked for on the present links
-        self.answer: Begin | None = None
+        self.answer: Begin | None = None  # the newest of the shards'
         self.completed_at = 0.0  # when it last was
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Download(ABC):
         return Fetch(request, sender, have, self.rows, self.kept, self.lacks, self.is_joining)
 
     def begin(self, shard: int, begin: Begin) -> None:
-        self.answer = begin
+        self.answer = max(begin, self.answer or begin, key=lambda each: each.version)
         self._begun[shard] = begin.size
         if begin.whole:
             self._held[shard] = NO_VERSION
