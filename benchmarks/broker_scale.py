@@ -24,7 +24,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 import syncline
-from syncline.nodes.broker.checkpoints import JOURNAL_BYTES, MERGED_ELEMENTS
+from syncline.nodes.broker import checkpointer
 from syncline.runtime.net.addresses import split_address
 
 MB = 1_000_000
@@ -80,7 +80,10 @@ async def restart(scale):
     delta = {"w": np.random.default_rng(0).standard_normal(elements, np.float32)}
     for rule, codec, bits in [("mean", "raw", 32), ("diloco", "q4", 4.25)]:
         # The longest replay: one more push would make a checkpoint due. A merge is two passes.
-        pushes = int(min(JOURNAL_BYTES / (100 * MB * bits / 32), MERGED_ELEMENTS / (100 * MB / 2) - 1))
+        count = 100 * MB / 4
+        journal_bytes = max(checkpointer.JOURNAL_BYTES, checkpointer.JOURNAL_BYTES_OF_EACH * count)
+        merged = max(checkpointer.MERGED_ELEMENTS, checkpointer.MERGES_OF_EACH * count)
+        pushes = int(min(journal_bytes / (count * bits / 8), merged / (2 * count) - 1))
         with tempfile.TemporaryDirectory() as name:
             directory = Path(name)
             async with syncline.Broker(directory) as broker, syncline.connect(broker.address) as client:

@@ -32,10 +32,6 @@ ROUND_TARGET = 1.25
 STEP_SECONDS = 0.05
 STEP_ELEMENTS = 2_000_000  # that a step changes, in turn
 ORDINARY_ROUNDS = 6
-HURRIED = (
-    "from syncline.nodes.broker import checkpoints; checkpoints.MERGES_OF_EACH //= 2; "
-    "from syncline.launch.cli import main; main()"
-)
 
 
 def shapes(parameters):
@@ -99,8 +95,7 @@ def work(parameters, address, seed):
 
 
 class Cluster:
-    def __init__(self, folder, parameters, hurry):
-        self.command = ["-c", HURRIED] if hurry else ["-m", "syncline.launch"]
+    def __init__(self, folder, parameters):
         self.folder = folder
         self.parameters = parameters
         self.address = f"ipc://{folder}/0.socket"
@@ -108,7 +103,7 @@ class Cluster:
         self.processes = []
         self.shards = {}
         self.shard_peaks = [0, 0]
-        self.checkpoints = []  # the moments at which one was being written
+        self.checkpoints = []  # the moments at which a slice was being written
         self.shards_disk = 0
         self.needed_disk = 0  # the same without kept versions
         self.workers_disk = 0
@@ -126,7 +121,7 @@ class Cluster:
     def start_shard(self, index):
         place = ["--bind", f"ipc://{self.folder}/{index}.socket", "--dir", self.folder / f"shard-{index}"]
         role = ["--leader", self.address] if index else ["--shards", 2]
-        self.shards[index] = self.start(*self.command, "broker", *place, *role)
+        self.shards[index] = self.start("-m", "syncline.launch", "broker", *place, *role)
         self.shards[index].stdout.readline()
 
     def end_shard(self, index, number):
@@ -153,7 +148,7 @@ class Cluster:
 
     def look(self):
         time.sleep(0.05)
-        if any(self.folder.glob("shard-*/checkpoint*.unfinished")):
+        if any(self.folder.glob("shard-*/slice*.unfinished")):
             self.checkpoints.append(time.monotonic())
         shards = self.shards.values()
         workers = [process for process in self.processes if process not in shards]
@@ -191,7 +186,7 @@ def times(worker, event):
     return [each["time"] for each in worker.events if each["event"] == event]
 
 
-def slowdown(name, worker, start, stop, others):
+def slowdown(name, worker, start, stop, others, checkpoints):
     """The longest round that overlaps an event, over the median of the ordinary ones in the `others` spans.
 
     `auto` may change the number of fragments, so a round counts as its share of the model.
@@ -203,6 +198,7 @@ def slowdown(name, worker, start, stop, others):
         (end - began) * parts
         for began, end, parts in rounds
         if any(first <= began and end <= last for first, last in others)
+        and not any(began <= moment <= end for moment in checkpoints)
     ]
     usual = statistics.median(ordinary)
     print(
@@ -226,10 +222,10 @@ def measure(cluster):
     cluster.rounds(first, 1)
     cluster.say("training")
     cluster.until(lambda: cluster.checkpoints)
-    cluster.until(lambda: time.monotonic() > cluster.checkpoints[-1] + 1.5)
+    cluster.until(lambda: len(list(cluster.folder.glob("shard-*/checkpoint.safetensors"))) == 2)
     checkpoint = cluster.checkpoints[0], cluster.checkpoints[-1]
-    cluster.say(f"a checkpoint took {checkpoint[1] - checkpoint[0]:.1f} s")
-    cluster.rounds(first, 3)
+    cluster.say(f"a checkpoint was spread over {checkpoint[1] - checkpoint[0]:.1f} s")
+    cluster.rounds(first, ORDINARY_ROUNDS)
     killed = time.monotonic()
     second.kill()
     cluster.end_shard(1, signal.SIGKILL)
@@ -268,9 +264,10 @@ def measure(cluster):
         f"kept versions; workers {cluster.workers_disk / state:.2f}"
     )
     before = [at for at in times(first, "sync") if at < checkpoint[0]][-2 * ORDINARY_ROUNDS :][0]
+    around = [(before, checkpoint[0]), (checkpoint[1], killed)]
     slowdowns = [
-        slowdown("a checkpoint", first, *checkpoint, [(before, checkpoint[0]), (checkpoint[1], killed)]),
-        slowdown("a late join", first, *join, [(alone, join[0])]),
+        slowdown("a checkpoint", first, *checkpoint, around, cluster.checkpoints),
+        slowdown("a late join", first, *join, [(alone, join[0])], []),
     ]
     return shards < allowed and max(extras) < WORKER_TARGET * state and max(slowdowns) <= ROUND_TARGET
 
@@ -278,7 +275,6 @@ def measure(cluster):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parameters", type=lambda text: int(float(text)), default=500_000_000)
-    parser.add_argument("--hurry", action="store_true", help="take checkpoints after half as many merges")
     parser.add_argument("--events", type=Path, help="write every process's reports to this file")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -286,7 +282,7 @@ def main():
         return work(options.parameters, options.worker[0], int(options.worker[1]))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(Path(folder), options.parameters, options.hurry)
+        cluster = Cluster(Path(folder), options.parameters)
         try:
             passed = measure(cluster)
         finally:

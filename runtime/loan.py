@@ -49,7 +49,7 @@ class Loan(Generic[Key]):
             self._aside[key, block] = self._set_aside(_block_of(data, block))
         self._due.pop(key, None)
 
-    def blocks(self, key: Key) -> Iterator[Array]:
+    def _blocks(self, key: Key) -> Iterator[Array]:
         """As uint8."""
         for block in range(self._counts[key]):
             data = self._due.get(key)
@@ -63,7 +63,7 @@ class Loan(Generic[Key]):
 
     def __iter__(self) -> Iterator[Array]:
         for key in self._counts:
-            yield from self.blocks(key)
+            yield from self._blocks(key)
 
     def end(self) -> None:
         self._due.clear()

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from ...nodes.broker import footprint as shard_footprint
-from ...nodes.broker.checkpoints import JOURNAL_BYTES
+from ...nodes.broker.checkpointer import JOURNAL_BYTES, JOURNAL_BYTES_OF_EACH, SPREAD
 from ...nodes.worker import footprint as worker_footprint
 from ...protocol.codecs import CODECS, Q8
 from ...protocol.errors import LimitError, UsageError
@@ -59,8 +59,9 @@ def shard_needs(states: list[StateSize], shards: int, workers: int, keep: int, d
     uploads = workers * values  # the workers' remainders at the end, or a round of raw deltas
     if not durable:
         return Needs(memory, temporary=uploads)
-    checkpoints = 2 * sum(span.array_bytes for span in spans)
-    journal = max(JOURNAL_BYTES, 2 * values) + uploads
+    arrays = sum(span.array_bytes for span in spans)
+    checkpoints = arrays + min(arrays, shard_footprint.COPIED_BYTES)
+    journal = int((1 + SPREAD) * max(JOURNAL_BYTES, JOURNAL_BYTES_OF_EACH * values // 4)) + uploads
     kept = (keep + 1) * sum(state.kept for state in states) // shards if keep else 0
     return Needs(memory, checkpoints + journal, kept)
 

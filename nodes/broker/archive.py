@@ -21,15 +21,16 @@ from ...protocol.messages import NO_VERSION, Commit, Found, Logged, Order
 from ...runtime.options import resolve
 from ...runtime.resources import ProcessResources
 from ...runtime.stopwatch import Stopwatch
-from ...runtime.storage.disk import KeptArrays
+from ...runtime.storage.disk import KeptArrays, Slice
 from ...runtime.storage.store import Store, watching
 from ..copies import StateCopy
 from ..snapshot import Snapshot, snapshot_of
-from .checkpoints import array_name, checkpoint_of
+from .checkpoints import head_of, in_head
 from .ledger import Ledger, StateRecord, state_for_history
 from .recovery import read_ledger, recover
 from .shard.executor import Shard
 from .shard.merge import ROUNDS, Span, arrays_for, is_banded
+from .shard.slices import slices_of, views_of
 
 logger = logging.getLogger("syncline")
 
@@ -105,11 +106,25 @@ def reshard(directories: Directories, new_directories: Directories) -> None:
         # It is never executed. The leader needs an entry at each shard's position, to compare their epochs.
         tail = [Logged(ledger.index, ledger.epoch, Found(ledger.cluster, len(stores), stores[0].id))]
         for index, store in enumerate(stores):
-            arrays: dict[str, Array] = {}
-            for key, record in ledger.states.items():
-                spans = record.definition.layout(len(stores)).spans.get(index, {})
-                arrays |= {array_name(key, *place): array for place, array in _arrays(shards, key, spans)}
-            store.save(checkpoint_of(ledger, tail if len(stores) > 1 else [], arrays), store.segment)
+            states = {
+                key: _arrays(shards, key, record.definition.layout(len(stores)).spans.get(index, {}))
+                for key, record in ledger.states.items()
+            }
+            _write_first(store, ledger, tail if len(stores) > 1 else [], states)
+
+
+def _write_first(store: Store, ledger: Ledger, tail: list[Logged], states: dict[int, KeptArrays]) -> None:
+    """For a new store, which that ledger names."""
+    head = head_of(ledger, tail, states)
+    for key, arrays in states.items():
+        if key not in head.sliced:
+            head.arrays |= in_head(key, arrays)
+            continue
+        layout = ledger.states[key].definition.layout(ledger.shards)
+        span = layout.spans[ledger.stores.index(store.id)]
+        for number, part in enumerate(slices_of(layout.tensors, span)):
+            store.save_slice(Slice(key, number, ledger.index), views_of(part, layout.tensors, span, arrays))
+    store.save(head, store.segment)
 
 
 def _deal_kept(old: list[Span], key: tuple[int, int], record: StateRecord, stores: list[Store]) -> None:
@@ -130,17 +145,17 @@ def _anew(record: StateRecord) -> StateRecord:
     return structs.replace(record, members={}, gaps=[], inherited={})
 
 
-def _arrays(
-    shards: list[Shard], key: int, spans: dict[int, tuple[int, int]]
-) -> Iterator[tuple[tuple[int, str], Array]]:
+def _arrays(shards: list[Shard], key: int, spans: dict[int, tuple[int, int]]) -> KeptArrays:
     """All that a shard with these spans keeps of a state, by tensor and name."""
     definition = shards[0].ledger.states[key].definition
     tensors = definition.layout(1).tensors
     settings = resolve(definition.options)
+    arrays: KeptArrays = {}
     for number, span in spans.items():
         tensor = tensors[number]
-        for name in arrays_for(tensor, settings) + [ROUNDS] * is_banded(tensor, settings):
-            yield (number, name), _gather(_spans(shards, key), tensor, name, span)
+        names = arrays_for(tensor, settings) + [ROUNDS] * is_banded(tensor, settings)
+        arrays[number] = {name: _gather(_spans(shards, key), tensor, name, span) for name in names}
+    return arrays
 
 
 class StoreSummary(Struct):
@@ -220,7 +235,7 @@ class Survivors:
         if self._shards:
             _take_in_remainders(self._shards)
         states = {}
-        arrays: dict[str, Array] = {}
+        arrays: dict[int, KeptArrays] = {}
         for name, key in ids.items():
             if copy := copies.get(name):
                 states[key] = StateRecord(name, copy.definition, copy.label.version, copy.label.weight)
@@ -229,27 +244,28 @@ class Survivors:
                         copy.label.version
                     )
                 states[key].position = copy.label.position
-                own = _arrays_from_copy(copy)
+                arrays[key] = _arrays_from_copy(copy)
             else:
                 old = self.reached[name][0]
                 states[key] = structs.replace(_anew(self._shards[0].ledger.states[old]), receipts={})
                 states[key].kept.lose("Earlier ones went when the run was rebuilt without one of its stores.")
-                own = _arrays(self._shards, old, states[key].definition.layout(1).spans[0])
-            arrays |= {array_name(key, *place): array for place, array in own}
+                arrays[key] = _arrays(self._shards, old, states[key].definition.layout(1).spans[0])
         with closing(Store(directory)) as store:
             list(store.records())
             ledger = Ledger(index=1, cluster=secrets.randbits(62) + 1, stores=[store.id], states=states)
-            store.save(checkpoint_of(ledger, [], arrays), store.segment)
+            _write_first(store, ledger, [], arrays)
 
 
-def _arrays_from_copy(copy: StateCopy) -> Iterator[tuple[tuple[int, str], Array]]:
+def _arrays_from_copy(copy: StateCopy) -> KeptArrays:
     """The rule starts with no memory, as after a `publish`."""
     settings = resolve(copy.definition.options)
+    arrays: KeptArrays = {}
     for tensor, values in zip(copy.definition.layout(1).tensors, copy.masters, strict=True):
-        for name in arrays_for(tensor, settings):
-            yield (tensor.index, name), values if name == "values" else np.zeros(tensor.size, tensor.master)
+        blank = {name: np.zeros(tensor.size, tensor.master) for name in arrays_for(tensor, settings)}
+        arrays[tensor.index] = blank | {"values": values}
         if is_banded(tensor, settings):
-            yield (tensor.index, ROUNDS), np.zeros(len(tensor.bands(0, tensor.size)), np.int64)
+            arrays[tensor.index][ROUNDS] = np.zeros(len(tensor.bands(0, tensor.size)), np.int64)
+    return arrays
 
 
 def own_resources() -> ProcessResources:

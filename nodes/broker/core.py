@@ -31,7 +31,8 @@ from ...runtime.net.channel import BEATS, Traffic
 from ...runtime.net.link import Locate
 from ...runtime.storage.disk import Disk, Extent
 from .admission import Admission
-from .checkpoints import Checkpointer, CheckpointMeta
+from .checkpointer import Checkpointer
+from .checkpoints import CheckpointMeta
 from .leader.custody import custody_of
 from .leader.keeping import KeepFlags
 from .leader.log import Follower, Log
@@ -314,8 +315,7 @@ class BrokerCore:
     def _stage(self, peer: Peer, upload: Upload, frame: Frame) -> None:
         self.shard.stage(peer, upload, frame)
         if self.checkpointer:
-            self.checkpointer.journal_bytes += len(frame)
-            self.checkpointer.take_if_due()
+            self.checkpointer.note_upload(len(frame))
         if peer.hello.link == "data":
             self._admission.uploaded(peer)
 

@@ -15,7 +15,7 @@ from .shard.bands import work_bytes
 from .shard.merge import arrays_for, is_banded
 
 SMALL_BYTES = 16 << 20  # up to this size, a span's values are simply copied for readers
-COPIED_BYTES = 64 << 20  # and all of a shard's arrays for a checkpoint
+COPIED_BYTES = 64 << 20  # of arrays, for the head of a checkpoint. A slice's copy is of about that size too
 _CACHED_SHARE = 16  # of a span under a lossy codec, as in one part of so many
 _TRANSIT_BYTES = 48 << 20  # uploads beyond those staged in memory: the credit, and what waits for the disk
 
@@ -67,7 +67,7 @@ def kept_bytes(layout: Layout, rule: str) -> int:
 def peak_bytes(states: Collection[Footprint], limits: Limits, durable: bool) -> int:
     spans = sum(state.span_bytes for state in states)
     arrays = sum(state.array_bytes for state in states)
-    checkpoint = min(arrays, COPIED_BYTES) * durable
+    checkpoint = min(arrays, min(2, len(states)) * COPIED_BYTES) * durable
     patches = sum(max(state.patch_bytes, state.cache_bytes) for state in states)
     readers = sum(state.cache_bytes for state in states)
     deltas = min(limits.staged_memory_bytes + _TRANSIT_BYTES, 2 * spans)  # small states never fill either

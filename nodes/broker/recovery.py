@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import msgspec
 
@@ -10,17 +11,22 @@ from ...protocol.errors import ProtocolError, StorageError
 from ...protocol.frames import decode
 from ...protocol.messages import Legacy, Logged, Order, Seal, Upload
 from ...runtime.host import Resources
+from ...runtime.storage.disk import Slice
+from ...runtime.storage.files import RESTORE
 from ...runtime.storage.store import Store
-from .checkpoints import CheckpointMeta, array_name
+from .checkpoints import CheckpointMeta
 from .ledger import Ledger
 from .legacy import read_legacy
 from .shard.executor import Shard
+from .shard.slices import Bounds, chunks_in, slices_of
 
 
 def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
     """Load the last checkpoint and replay the journal."""
     with _following(store):
         shard, tail = _restore(store, resources)
+        slices = _AwaitedSlices(store, shard)
+        slices.restore_due()
         for extent, record in store.records():
             message = decode(record)
             if isinstance(message, Upload):
@@ -29,6 +35,7 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
                 if message.index != shard.ledger.index + 1:
                     raise ProtocolError(f"Entry {shard.ledger.index + 1} is missing.")
                 shard.execute(Order(message))
+                slices.restore_due()
                 if shard.ledger.shards > 1:
                     tail.append(message)
             elif isinstance(message, Seal):
@@ -37,8 +44,38 @@ def recover(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
                 legacy = read_legacy(message)
                 shard.inherit(legacy.ledger)
                 tail += legacy.tail
+        slices.require_all()
         shard.measure_replayed()
     return shard, tail
+
+
+class _AwaitedSlices:
+    """Each is read when the replay has come to the entry that it was copied after."""
+
+    def __init__(self, store: Store, shard: Shard) -> None:
+        self._files = store.slices
+        self._shard = shard
+        self._left: dict[tuple[int, int], Bounds] = {}  # by state and number
+        self._by_index: dict[int, list[Slice]] = {}
+        for key, state in shard.states.items():
+            if state.span.awaited:
+                for number, part in enumerate(slices_of(state.span.tensors, state.span.bounds)):
+                    self._left[key, number] = part
+                    if found := store.slices.find(key, number):
+                        self._by_index.setdefault(found.entry, []).append(found)
+
+    def restore_due(self) -> None:
+        for found in self._by_index.pop(self._shard.ledger.index, []):
+            part = self._left.pop((found.state, found.number))
+            self._shard.states[found.state].restore_slice(part, partial(self._files.read, found))
+
+    def require_all(self) -> None:
+        """A state that was discarded during a checkpoint never got all of its own."""
+        for state, number in self._left:
+            if state in self._shard.states:
+                path = self._files.path(state, number)
+                how = "is of another time than the journal" if path.exists() else "is missing"
+                raise StorageError(f"{path} {how}. {RESTORE}")
 
 
 def read_ledger(store: Store) -> Ledger:
@@ -73,10 +110,16 @@ def _restore(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
     meta = msgspec.msgpack.decode(checkpoint.meta, type=CheckpointMeta)
     shard = Shard(store.id, resources, meta.ledger, store.shelf)
     for key, state in shard.states.items():
-        for tensor, arrays in state.span.arrays.items():
-            for name, blank in arrays.items():
-                stored = checkpoint.arrays.get(array_name(key, tensor, name))
-                if stored is None or (stored.dtype, stored.shape) != (blank.dtype, blank.shape):
-                    raise ProtocolError(f"Its checkpoint lacks {array_name(key, tensor, name)}.")
-                arrays[name] = stored
+        span = state.span
+        places = [
+            (own, name, f"{key}/{tensor}/{name}") for tensor, own in span.arrays.items() for name in own
+        ]
+        if not any(place in checkpoint.arrays for _, _, place in places):
+            span.awaited = chunks_in(span.bounds, span.tensors)
+            continue
+        for own, name, place in places:
+            stored = checkpoint.arrays.get(place)
+            if stored is None or (stored.dtype, stored.shape) != (own[name].dtype, own[name].shape):
+                raise ProtocolError(f"Its checkpoint lacks {place}.")
+            own[name] = stored
     return shard, deque(meta.tail)

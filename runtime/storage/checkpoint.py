@@ -6,8 +6,9 @@ them with no copy and without holding the GIL.
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -37,23 +38,20 @@ class _TensorHeader(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, labels: dict[str, str]) -> None:
+def write_checkpoint(
+    path: Path, checkpoint: Checkpoint, labels: dict[str, str], is_large: bool = False
+) -> None:
+    """Say `is_large` for one of many files."""
     # Metadata is a tensor because the header is text, and limited in size.
     tensors = {_PREFIX + name: array for name, array in checkpoint.arrays.items()}
     tensors["meta"] = np.frombuffer(checkpoint.meta, np.uint8)
     header = _header_of({**tensors, "checksum": np.empty(8, np.uint8)}, labels)
-
-    def blocks() -> Iterator[NDArray[np.uint8]]:
-        for name, array in checkpoint.arrays.items():
-            yield from checkpoint.blocks(name) if checkpoint.blocks else _blocks_of(array)
-        yield tensors["meta"]
-
-    is_large = sum(array.nbytes for array in tensors.values()) > _CACHED_BYTES
+    is_large |= sum(array.nbytes for array in tensors.values()) > _CACHED_BYTES
     checksum = xxh3_64(header)
     with replacing(path) as file:
         appender = Appender(file)
         offset = file.write(0, header)
-        for block in blocks():
+        for block in chain.from_iterable(map(_blocks_of, tensors.values())):
             checksum.update(block.data)
             if not is_large:
                 offset = file.write(offset, block.data)
@@ -88,19 +86,19 @@ def _header_of(tensors: dict[str, NDArray[Any]], labels: dict[str, str]) -> byte
     return len(text).to_bytes(8, "little") + text
 
 
+def read_labels(path: Path) -> dict[str, str]:
+    """Unchecked."""
+    with path.open("rb") as file:
+        return _read_header(path, file)[1]
+
+
 def read_checkpoint(
     path: Path, into: dict[str, NDArray[Any]] | None = None
 ) -> tuple[Checkpoint, dict[str, str]]:
     """With `into`, arrays are read in place, before they are checked, and any others are only checked."""
     with path.open("rb") as file:
-        length = os.fstat(file.fileno()).st_size
-        prefix = file.read(8)
-        header_bytes = int.from_bytes(prefix, "little")
-        if header_bytes > min(length - 8, _MAX_HEADER_BYTES):
-            raise damaged(path, "its header is cut short")
-        header = file.read(header_bytes)
-        labels, entries = _parse_header(path, header, length - 8 - header_bytes)
-        checksum = xxh3_64(prefix + header)
+        header, labels, entries = _read_header(path, file)
+        checksum = xxh3_64(header)
         tensors: dict[str, NDArray[Any]] = {}
         unwanted = np.empty(_BLOCK_BYTES, np.uint8)
         for name, entry in list(entries.items())[:-1]:
@@ -120,6 +118,16 @@ def read_checkpoint(
             raise damaged(path, "it fails its checksum")
     meta = tensors.pop("meta").tobytes()
     return Checkpoint(meta, {name.removeprefix(_PREFIX): array for name, array in tensors.items()}), labels
+
+
+def _read_header(path: Path, file: BinaryIO) -> tuple[bytes, dict[str, str], dict[str, _TensorHeader]]:
+    length = os.fstat(file.fileno()).st_size
+    prefix = file.read(8)
+    header_bytes = int.from_bytes(prefix, "little")
+    if header_bytes > min(length - 8, _MAX_HEADER_BYTES):
+        raise damaged(path, "its header is cut short")
+    header = file.read(header_bytes)
+    return prefix + header, *_parse_header(path, header, length - 8 - header_bytes)
 
 
 def _parse_header(

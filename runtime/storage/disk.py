@@ -1,8 +1,8 @@
 """Storage as a broker's core sees it. `writer.py` provides it, and so does the simulator."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -11,15 +11,31 @@ from ...protocol.frames import Frame
 
 @dataclass
 class Checkpoint:
-    """With `blocks`, the arrays may be changing: they give the shapes, and it gives each one's bytes."""
-
     meta: bytes
     arrays: dict[str, NDArray[Any]]
-    blocks: Callable[[str], Iterable[NDArray[Any]]] | None = None
+    sliced: set[int] = field(default_factory=set)  # when it is saved, the slices of all other states go
+
+
+class Slice(NamedTuple):
+    state: int
+    number: int
+    entry: int  # the index of the last one that its arrays have had
 
 
 KeptKey = tuple[int, int]  # a state and a version
 KeptArrays = dict[int, dict[str, NDArray[Any]]]  # by tensor and name
+
+
+def flat(arrays: KeptArrays) -> dict[str, NDArray[Any]]:
+    return {f"{tensor}/{name}": array for tensor, own in arrays.items() for name, array in own.items()}
+
+
+def nested(named: dict[str, NDArray[Any]]) -> KeptArrays:
+    arrays: KeptArrays = {}
+    for place, array in named.items():
+        tensor, _, name = place.partition("/")
+        arrays.setdefault(int(tensor), {})[name] = array
+    return arrays
 
 
 class Shelf(Protocol):
@@ -67,4 +83,7 @@ class Disk(Protocol):
     def rotate(self) -> None: ...
 
     def save(self, checkpoint: Checkpoint, keep_from: int, done: Callable[[], None]) -> None:
-        """The one call that later ones may overtake."""
+        """Later calls may overtake it, but it follows all earlier ones to the disk."""
+
+    def save_slice(self, part: Slice, arrays: KeptArrays, done: Callable[[], None]) -> None:
+        """Likewise."""

@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...protocol.errors import StorageError
-from ...protocol.layout import Array
 from .checkpoint import read_checkpoint, write_checkpoint
-from .disk import Checkpoint, KeptArrays, KeptKey
+from .disk import Checkpoint, KeptArrays, KeptKey, flat, nested
 from .files import spare_bytes
 
 _NAME = re.compile(r"kept-([0-9a-f]{16})-([0-9]+)\.safetensors")
@@ -31,14 +30,14 @@ class FileShelf:
         return {(int(match[1], 16), int(match[2])) for match in matches}
 
     def put(self, key: KeptKey, arrays: KeptArrays) -> None:
-        flat = _flat(arrays)
+        named = flat(arrays)
         if self._read_only:
-            self._unwritten[key] = _nested({name: array.copy() for name, array in flat.items()})
+            self._unwritten[key] = nested({name: array.copy() for name, array in named.items()})
             return
         try:
-            if spare_bytes(self._directory) < _ROOM_FACTOR * sum(array.nbytes for array in flat.values()):
+            if spare_bytes(self._directory) < _ROOM_FACTOR * sum(array.nbytes for array in named.values()):
                 raise OSError(errno.ENOSPC, "")
-            write_checkpoint(self._path(key), Checkpoint(b"", flat), self._labels(key))
+            write_checkpoint(self._path(key), Checkpoint(b"", named), self._labels(key))
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             cause = (
@@ -51,14 +50,14 @@ class FileShelf:
             return self._unwritten[key]
         path = self._path(key)
         try:
-            checkpoint, labels = read_checkpoint(path, None if into is None else _flat(into))
+            checkpoint, labels = read_checkpoint(path, None if into is None else flat(into))
         except OSError as error:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
         except StorageError:
             raise StorageError(f"{path} is damaged.") from None
         if labels != self._labels(key):
             raise StorageError(f"{path} is another store's or another version's.")
-        return _nested(checkpoint.arrays)
+        return nested(checkpoint.arrays)
 
     def remove(self, key: KeptKey) -> None:
         self._unwritten.pop(key, None)
@@ -71,15 +70,3 @@ class FileShelf:
 
     def _labels(self, key: KeptKey) -> dict[str, str]:
         return {"store": self._store, "state": str(key[0]), "version": str(key[1])}
-
-
-def _flat(arrays: KeptArrays) -> dict[str, Array]:
-    return {f"{tensor}/{name}": array for tensor, own in arrays.items() for name, array in own.items()}
-
-
-def _nested(flat: dict[str, Array]) -> KeptArrays:
-    arrays: KeptArrays = {}
-    for place, array in flat.items():
-        tensor, _, name = place.partition("/")
-        arrays.setdefault(int(tensor), {})[name] = array
-    return arrays

@@ -15,14 +15,15 @@ import msgspec
 from ...protocol.errors import StorageError
 from ..system import ASK_INSTEAD, at_fork, require_posix
 from .checkpoint import read_checkpoint, write_checkpoint
-from .disk import Checkpoint, Extent
+from .disk import Checkpoint, Extent, KeptArrays, Slice
 from .files import RESTORE, UNFINISHED, File, damaged, explained, flush_directory, write_atomically
 from .journal import Segment
 from .shelf import FileShelf
+from .slices import SliceFiles
 
 if sys.platform != "win32":
     import fcntl
-FORMAT = 6  # each only adds to the one before
+FORMAT = 7  # each only adds to the one before
 _MANIFEST = "store.json"
 _CHECKPOINT = "checkpoint.safetensors"
 _LOCK = "lock"
@@ -126,6 +127,7 @@ class Store:
                 raise
         self.id: str = self._manifest.id
         self.shelf = FileShelf(self.directory, self.id, read_only)
+        self.slices = SliceFiles(self.directory, self.id)
 
     def load(self, with_arrays: bool = True) -> Checkpoint | None:
         path = self.directory / _CHECKPOINT
@@ -199,6 +201,11 @@ class Store:
             self._first = first
             self._amend(checkpoint=True)
             self._trim(first)
+            self.slices.remove_all_but(checkpoint.sliced)
+
+    def save_slice(self, part: Slice, arrays: KeptArrays) -> None:
+        with self._writing("write a checkpoint in"):
+            self.slices.write(part, arrays)
 
     def close(self) -> None:
         try:

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ...protocol.frames import Frame
-from .disk import Checkpoint, Extent
+from .disk import Checkpoint, Extent, KeptArrays, Slice
 from .store import Store
 
 Post = Callable[[Callable[[], None]], None]
@@ -101,6 +101,9 @@ class ThreadedDisk:
 
     def save(self, checkpoint: Checkpoint, keep_from: int, done: Callable[[], None]) -> None:
         self.sync(partial(self._checkpoints.add, partial(self._store.save, checkpoint, keep_from), done))
+
+    def save_slice(self, part: Slice, arrays: KeptArrays, done: Callable[[], None]) -> None:
+        self.sync(partial(self._checkpoints.add, partial(self._store.save_slice, part, arrays), done))
 
     def close(self) -> None:
         self._journal.close()

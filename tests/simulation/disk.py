@@ -27,9 +27,15 @@ class Disk:
         self._add(self._rotate, None)
 
     def save(self, checkpoint, keep_from, done):
+        self._save(partial(self._store.save, checkpoint, keep_from), "checkpoint", done)
+
+    def save_slice(self, part, arrays, done):
+        self._save(partial(self._store.save_slice, part, arrays), "slice", done)
+
+    def _save(self, work, event, done):
         def write():
-            self._store.save(checkpoint, keep_from)
-            self._process.clock.fired["checkpoint"] += 1
+            work()
+            self._process.clock.fired[event] += 1
             self._soon(done)
 
         self.sync(partial(self._soon, write))

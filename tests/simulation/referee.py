@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from syncline.nodes.broker.shard.executor import Shard
+from syncline.nodes.broker.shard.state import ServedState
 from syncline.nodes.broker.uplink import Uplink
 from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
@@ -65,6 +66,8 @@ class Referee:
         world.set(Uplink, "_inherit", lambda uplink, whole: self._take(take, uplink, whole))
         world.set(Shard, "inherit", lambda shard, ledger: self._inherit(inherit, shard, ledger))
         world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
+        restore_slice = ServedState.restore_slice
+        world.set(ServedState, "restore_slice", lambda *given: self._restore_slice(restore_slice, *given))
 
     # What users mean
 
@@ -136,7 +139,12 @@ class Referee:
         if logged and isinstance(commit := logged.entry, m.Commit | m.Refill):
             served = shard.states[commit.state]
             if served.can_serve:
-                served.lane.then(partial(self._merged, commit, served.span))
+                served.lane.then(partial(self._merged, commit.state, commit.version, served.span))
+
+    def _restore_slice(self, restore_slice, served, *arguments):
+        restore_slice(served, *arguments)
+        if served.can_serve and served.record.version >= 0:
+            self._merged(served.key, served.record.version, served.span)
 
     def _inherit(self, inherit, shard, ledger):
         """A leader's heir has made its first entry without executing it."""
@@ -162,17 +170,19 @@ class Referee:
             self._attendance.follow(logged)
         require(self.log[logged.index - 1 :][:1] == [logged], "the log forked: an entry was lost")
 
-    def _merged(self, commit, span):
-        history = self._by_key[commit.state]
+    def _merged(self, state, version, span):
+        """A replay has yet to read the chunks that it awaits."""
+        history = self._by_key[state]
         places, values, remainders = [], [], []
         for index, (start, stop) in span.bounds.items():
-            places += range(history.starts[index] + start, history.starts[index] + stop)
-            values.append(span.arrays[index]["values"])
-            remainders.append(span.arrays[index].get("remainder", np.zeros(stop - start)))
+            held = np.ones(stop - start, bool)
+            for first, last in span.tensors[index].chunks(start, stop) if span.awaited else ():
+                held[first - start : last - start] = (index, first) not in span.awaited
+            places += list(history.starts[index] + np.arange(start, stop)[held])
+            values.append(span.arrays[index]["values"][held])
+            remainders.append(span.arrays[index].get("remainder", np.zeros(stop - start))[held])
         if places:
-            history.merged(
-                commit.version, np.array(places), np.concatenate(values), np.concatenate(remainders)
-            )
+            history.merged(version, np.array(places), np.concatenate(values), np.concatenate(remainders))
 
     def _follow(self, entry):
         if isinstance(entry, m.Create):

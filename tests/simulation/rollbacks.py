@@ -137,6 +137,8 @@ class GoingBack:
         require(np.abs(others).max() < 1e-2, "something from before a rollback leaked through it")
 
     def _look(self, entry, shard, span):
+        if span.awaited:
+            return  # by a replay, whose later versions are compared
         arrays = {
             (index, name): each.tobytes() for index, own in span.arrays.items() for name, each in own.items()
         }

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from syncline.nodes.broker import admission, archive, checkpoints, footprint, legacy
+from syncline.nodes.broker import admission, archive, checkpointer, footprint, legacy
 from syncline.nodes.broker.leader import forecast
 from syncline.nodes.broker.leader import state as led_state
 from syncline.nodes.broker.leader.catalog import Catalog
-from syncline.nodes.broker.shard import collector, outbox
+from syncline.nodes.broker.shard import collector, outbox, slices
 from syncline.nodes.training import pacer
 from syncline.nodes.training import run as training
 from syncline.protocol import frames, layout, parts
@@ -42,7 +42,7 @@ _RECOVERY_SECONDS = 120  # a silent data link alone takes eight liveness timeout
 EXPECTED = [
     *KINDS,
     *("lost tail", "frame of an old connection", "resent upload", "resent push"),
-    *("dropped write", "torn write", "hole in a write", "checkpoint", "spill", "parked frame"),
+    *("dropped write", "torn write", "hole in a write", "checkpoint", "slice", "spill", "parked frame"),
     *("delta dropped: stale", "delta dropped: expired", "delta dropped: RefusedError", "creator replaced"),
     *("whole download", "download of patches", "push of rows", "pull of rows"),
     *("remainder added", "remainder picked", "remainder in a round", "last version"),
@@ -175,8 +175,8 @@ class Run:
         shrink(layout, "TILE_SIDE", random.choice([2, 3, 512]))
         shrink(frames, "_CHUNKS_OF_WORK", random.choice([1, 4]))
         shrink(lane, "INLINE_ELEMENTS", random.choice([0, 20, 1000]))
-        shrink(checkpoints, "ENTRIES", random.choice([2, 10, 1000]))
-        shrink(checkpoints, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
+        shrink(checkpointer, "ENTRIES", self.focus.get("entries", random.choice([2, 10, 1000])))
+        shrink(checkpointer, "JOURNAL_BYTES", random.choice([1500, 1 << 20]))
         shrink(led_state, "ABANDONED_SECONDS", _LIVENESS / 2)
         shrink(led_state, "STALE_ROUNDS", self.focus.get("stale rounds", random.choice([1, 16])))
         shrink(outbox, "SPARE_BYTES", random.choice([-(1 << 20), 0, 1 << 20]))  # the first parks all it can
@@ -184,9 +184,10 @@ class Run:
         shrink(legacy, "PART_BYTES", 1000)
         shrink(outbox, "_LEAST_FLIGHT_BYTES", 200)
         shrink(loan, "BLOCK_BYTES", 16)
-        if random.getstate()[1][0] % 2:  # half of the seeds, without a draw
+        if self.focus.get("slices", random.getstate()[1][0] % 2):  # half of the seeds, without a draw
             shrink(footprint, "SMALL_BYTES", 0)
             shrink(footprint, "COPIED_BYTES", 0)
+            shrink(slices, "SLICE_BYTES", 60)
             shrink(footprint, "_CACHED_SHARE", 2)
         if random.random() < 0.25:
             shrink(channel, "FIRST_CREDIT", 300)

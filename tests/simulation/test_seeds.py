@@ -9,7 +9,6 @@ from msgspec import structs
 
 from simulation import rollbacks
 from simulation.attendance import ENDLESS_GRACE
-from simulation.disk import Disk
 from simulation.run import EXPECTED, simulate
 from syncline.nodes.broker import uplink
 from syncline.nodes.broker.leader import state as led_state
@@ -22,6 +21,7 @@ from syncline.nodes.broker.ledger import StateRecord
 from syncline.nodes.broker.shard import collector
 from syncline.nodes.broker.shard.executor import Shard
 from syncline.nodes.broker.shard.merge import Span
+from syncline.nodes.broker.shard.patches import Patches
 from syncline.nodes.broker.shard.state import ServedState
 from syncline.nodes.broker.succession import Succession
 from syncline.nodes.training.sampling.hand import Hand
@@ -99,12 +99,16 @@ def shards_vouch_for_deltas_before_they_are_synced(plant):
 
 
 def checkpoints_lose_the_momentum(plant, lost="slot0"):
-    def save(original, disk, checkpoint, *others):
-        blocks = checkpoint.blocks or (lambda name: [checkpoint.arrays[name].view("uint8")])
-        checkpoint.blocks = lambda name: (block * (not name.endswith(lost)) for block in blocks(name))
-        original(disk, checkpoint, *others)
+    def copy(original, state, arrays, done):
+        def lose(copies):
+            for named in copies.values():
+                if lost in named:
+                    named[lost].fill(0)
+            done(copies)
 
-    wrapped(plant, Disk, "save", save)
+        original(state, arrays, lose)
+
+    wrapped(plant, ServedState, "copy", copy)
 
 
 def checkpoints_lose_the_count_of_rounds(plant):
@@ -113,6 +117,15 @@ def checkpoints_lose_the_count_of_rounds(plant):
 
 def checkpoints_trim_deltas_that_still_wait(plant):
     plant(Shard, "oldest_segment", lambda shard, newest: newest)
+
+
+def a_replay_keeps_patches_that_lack_a_slice(plant):
+    def restore_slice(original, state, *arguments):
+        patches, state.patches = state.patches, Patches(0, 0, 0, None)
+        original(state, *arguments)
+        state.patches = patches
+
+    wrapped(plant, ServedState, "restore_slice", restore_slice)
 
 
 def nothing_is_resent(plant):
@@ -296,6 +309,7 @@ def a_joiner_keeps_the_parts_that_differ(plant):
 _LARGE = {"large": True, "users": "client", "shards": 2}
 _SAMPLED = {"sampler": True, "users": "fragments", "mixed": False}
 _OFTEN_STALE = {"mode": "async", "staleness": None, "ways": {"every": 2, "overlap": True}, "stale rounds": 1}
+_SLICES = {"fault": "crash of all shards", "slices": True, "entries": 2, "codec": "q4"}
 _LOST_DISKS = {"lost disks": True}
 _CUT_OFF_LEADER = _LOST_DISKS | {"victim": "leader", "fate": "is cut off from the shards"}
 _FRAGMENTS = {"users": "fragments", "mixed": False, "mode": "rounds", "grace": ENDLESS_GRACE}
@@ -309,6 +323,7 @@ BUGS = {
     checkpoints_lose_the_momentum: ("not what its deltas add up", {"mode": "rounds", "rule": "diloco"}),
     checkpoints_lose_the_count_of_rounds: ("not what its deltas add up", {"mode": "rounds", "rule": "iso"}),
     checkpoints_trim_deltas_that_still_wait: ("lacks a delta", {"fault": "leader crash"}),
+    a_replay_keeps_patches_that_lack_a_slice: ("two contents|what is still unsent", _SLICES),
     nothing_is_resent: ("no progress after healing", {"fault": "cut"}),
     a_download_ends_with_its_first_shard: ("two contents|never committed", {"shards": 2}),
     push_forgets_its_remainder: ("not what was pushed", {"codec": "q4"}),

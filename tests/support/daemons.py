@@ -13,7 +13,7 @@ import pytest
 PATIENCE_SECONDS = 60
 
 # Run before the command line: checkpoints come every few log entries, so that small runs have many.
-OFTEN = "from syncline.nodes.broker import checkpoints; checkpoints.ENTRIES = 3\n"
+OFTEN = "from syncline.nodes.broker import checkpointer; checkpointer.ENTRIES = 3\n"
 
 
 class Daemon:

@@ -119,6 +119,8 @@ class Span:
         self.arrays = _blank_arrays(self.tensors, self.bounds, settings)
         self.elements = sum(stop - start for start, stop in self.bounds.values())
         self.nbytes = sum(arrays["values"].nbytes for arrays in self.arrays.values())
+        # In a replay, by tensor and start: chunks whose slice is of a later entry, so they need no merge.
+        self.awaited: set[tuple[int, int]] = set()
 
     def holding(self, arrays: dict[int, dict[str, Array]]) -> "Span":
         """The same span of another version, to be read."""
@@ -255,7 +257,7 @@ class Span:
         dense = [
             self._patch_piece(*chunk, commit, group)
             for chunk, group in sorted(by_chunk.items())
-            if {source.piece.form for source in group} != {Form.UNCHANGED}
+            if {source.piece.form for source in group} != {Form.UNCHANGED} and chunk[:2] not in self.awaited
         ]
         if isinstance(rule := self._settings.rule, Iso):
             chunks = [(piece, by_chunk[piece.tensor, piece.start, piece.stop]) for piece in dense]

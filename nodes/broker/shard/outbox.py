@@ -11,13 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ....protocol.errors import StorageError
 from ....protocol.frames import Frame
-from ....protocol.layout import Array
 from ....runtime.host import Host
-from ....runtime.loan import Recall, in_memory
 from ....runtime.net.channel import Channel
 from ....runtime.storage.disk import Extent
 
@@ -86,13 +82,6 @@ class ReaderBudget:
             return self.park(frame)
         except StorageError as error:
             return StorageError(str(error))  # without the traceback, which would keep the frame
-
-    def set_aside(self, data: Array) -> Recall:
-        """For a checkpoint, which must be written even if the disk has no room for this."""
-        extent = self.parked(data.data)
-        if isinstance(extent, StorageError):
-            return in_memory(data)
-        return lambda: np.frombuffer(extent.read(0, extent.size), np.uint8)
 
     @property
     def window(self) -> int:

@@ -39,7 +39,8 @@ class Shelving:
         key = state.key, state.record.version
         # Files are written in order, so one that is missing below a later one is no longer wanted.
         is_done = self._report is None and any(held[0] == key[0] and held >= key for held in self._held)
-        if not state.can_serve or is_done:
+        # A slice of a later entry was copied only after this write had been tried.
+        if not state.can_serve or is_done or state.span.awaited:
             return
 
         def write() -> str:

@@ -11,7 +11,6 @@ from ....protocol.frames import encode
 from ....protocol.messages import NO_VERSION, Begin, Commit, Fetch, Form, Inspected, Patch
 from ....runtime.host import Host, Resources
 from ....runtime.lane import NEVER_INLINE, Lane
-from ....runtime.loan import Loan
 from ....runtime.options import resolve
 from ....runtime.rules import Iso
 from ....runtime.storage.disk import KeptArrays
@@ -20,6 +19,7 @@ from ..ledger import StateRecord
 from .merge import FrameJob, PatchPlan, Span
 from .outbox import LiveFrame, Outbox, Outgoing, OutgoingPart, ReaderBudget
 from .patches import Patches
+from .slices import Bounds, chunks_in, views_of
 from .staging import Source
 
 _FEW_BYTES = 4096  # of an answer, which then needs no size for its reader's progress
@@ -33,9 +33,9 @@ class ServedState:
     """Owns a span, the lane that orders all work on it, and the frames that readers are sent.
 
     Merges and reads enter the lane in the log's order, so a fetch gets the same version from every shard.
-    A large span's values are not copied for readers or for a checkpoint. Instead `_before_changing` sets
-    aside what those still lack. Any answer but the latest patches is charged to the budget or parked, and
-    that is decided before the lane can make the next.
+    A large span's values are not copied for readers. Instead `_before_changing` sets aside what those still
+    lack. Any answer but the latest patches is charged to the budget or parked, and that is decided before the
+    lane can make the next.
     """
 
     def __init__(
@@ -62,8 +62,6 @@ class ServedState:
         self.lane = Lane(host)
         self.patches = Patches(state, self.span.nbytes, self.footprint.cache_bytes, budget)
         self._live: list[Outgoing] = []  # answers that may still have live frames
-        self._loan: Loan[tuple[int, str]] | None = None
-        self._changed_at = dict.fromkeys(self.span.arrays, 0)  # by tensor: the last version that did
         self._whole: Outgoing | None = None  # the newest version's values, once made; this is one of its uses
         self._steps = 0
         resources.load_kernels(layout.traffic, layout.float_sizes)
@@ -95,37 +93,34 @@ class ServedState:
     def take_over(self, old: "ServedState") -> None:
         """From the same state under other options. Its patches go, since they are in the old codec."""
         self.lane = old.lane
+        self.span.awaited = old.span.awaited
         with_memory = old.settings.rule.name == self.settings.rule.name
         self.lane.add(None, partial(self.span.overwrite, old.span.arrays, with_memory), self.span.elements)
         old._keep_whole(None)
         old.patches.clear(self.lane)
 
-    def lend(self) -> Loan[tuple[int, str]]:
-        """The arrays by tensor and name, as they are once the lane has done what it has now."""
-        arrays = self.span.arrays
-        lent = {(tensor, name): array for tensor, own in arrays.items() for name, array in own.items()}
-        self._loan = Loan(lent, self._budget.set_aside)
-        return self._loan
+    def copy(self, arrays: KeptArrays, done: Callable[[KeptArrays], None]) -> None:
+        """Some of the span's arrays, as they are once the lane has done what it has now."""
 
-    @property
-    def tensors_by_age(self) -> list[int]:
-        """Fragments take turns, so the first of these are likely to change next."""
-        return sorted(self._changed_at, key=self._changed_at.__getitem__)
+        def copies() -> KeptArrays:
+            return {index: {name: a.copy() for name, a in own.items()} for index, own in arrays.items()}
+
+        self.lane.add(None, copies, sum(own["values"].size for own in arrays.values()), done)
+
+    def restore_slice(self, part: Bounds, read: Callable[[KeptArrays], None]) -> None:
+        """In a replay. The patches that it has made so far lack this slice."""
+        span = self.span
+        read(views_of(part, span.tensors, span.bounds, span.arrays))
+        span.awaited -= chunks_in(part, span.tensors)
+        self._keep_whole(None)
+        self.patches.clear(self.lane)
 
     def _before_changing(self, tensors: Collection[int]) -> None:
-        """Queue the setting aside of what a checkpoint and readers still need of these."""
-        self._changed_at |= dict.fromkeys(tensors, self.record.version)
-        if (loan := self._loan) and not loan.is_over:
-            self.lane.add(None, partial(self._release, loan, tensors), NEVER_INLINE)
+        """Queue the setting aside of what readers still need of these."""
         self._live = [answer for answer in self._live if answer.uses]
         for answer in self._live:
             fits = answer.charged or self._budget.charge(answer)
             self.lane.add(None, partial(self._replace_live, answer, tensors, fits), NEVER_INLINE)
-
-    def _release(self, loan: Loan[tuple[int, str]], tensors: Collection[int]) -> None:
-        for tensor in tensors:
-            for name in self.span.arrays[tensor]:
-                loan.release((tensor, name))
 
     def _replace_live(self, answer: Outgoing, tensors: Collection[int], fits: bool) -> None:
         """Its version is no longer the newest, so it gets no further readers."""

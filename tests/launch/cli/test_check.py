@@ -41,13 +41,13 @@ def test_a_count_of_parameters_is_read_as_people_write_it():
 
 def test_the_example_of_the_manual_holds():
     assert verdict_on(host(), host("b")) == needs.RoomVerdict(
-        "needs 9.07 GB of 100 GB of memory, and 24 GB of 100 GB of disk"
+        "needs 9.07 GB of 100 GB of memory, and 21.3 GB of 100 GB of disk"
     )
 
 
 def test_what_a_run_cannot_do_without_is_a_problem_and_the_rest_a_note():
     assert "its limit leaves 9 GB. Give it fewer" in str(verdict_on(host(memory=9)).problems[0])
-    assert "need 14 GB, but the disk of /data has 13 GB" in str(verdict_on(host(disk=13)).problems[0])
+    assert "need 11.3 GB, but the disk of /data has 11 GB" in str(verdict_on(host(disk=11)).problems[0])
     tight = verdict_on(host(disk=20, temporary=3))
     assert not tight.problems and "--keep" in tight.notes[0] and "TMPDIR" in tight.notes[1]
 

@@ -15,7 +15,7 @@ from support.needs import need_root
 from support.relay import Relay
 
 import syncline
-from syncline.nodes.broker import checkpoints
+from syncline.nodes.broker import checkpointer
 from syncline.nodes.broker.archive import read_states, reshard
 
 WIDE = 3 * 131_072  # one chunk for each of three shards
@@ -218,7 +218,7 @@ def size_of(directory):
 
 @pytest.fixture
 def small_journal(monkeypatch):
-    monkeypatch.setattr(checkpoints, "JOURNAL_BYTES", 100_000)
+    monkeypatch.setattr(checkpointer, "JOURNAL_BYTES", 100_000)
 
 
 async def test_the_journal_is_trimmed_as_versions_grow(tmp_path, small_journal):

@@ -1,7 +1,7 @@
 """Every later syncline must open each fixtures/format-N, find the same bits in it, and continue it.
 
 Never write those directories again. This file wrote them, and can write a later format's:
-PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced | rolled-back | minuted]
+PYTHONPATH=tests python tests/nodes/broker/test_format.py DIR [replaced | rolled-back | minuted | sliced]
 """
 
 import asyncio
@@ -23,7 +23,9 @@ from simulation.world import Place, Worker, World
 from support import ROOT
 
 import syncline
+from syncline.nodes.broker import checkpointer, footprint
 from syncline.nodes.broker.archive import read_history, read_states, reshard
+from syncline.nodes.broker.shard import slices
 from syncline.nodes.broker.stopped_versions import read_kept
 from syncline.nodes.broker.uplink import Heir
 from syncline.nodes.worker.client import roll_back
@@ -147,7 +149,7 @@ def test_each_format_is_read_bit_for_bit(number, tmp_path):
 async def test_each_format_is_continued_with_its_momentum_and_remainders(number, tmp_path):
     directory = copy_of(number, tmp_path)
     assert await continued(directory, tmp_path / "copy") == recorded(number, "continued")
-    assert json.loads((directory / "store.json").read_text())["format"] == 6
+    assert json.loads((directory / "store.json").read_text())["format"] == 7
 
 
 def wide_model(phase):
@@ -233,6 +235,52 @@ async def test_format_6_is_read_with_its_minutes_which_a_rollback_sets_back(tmp_
         assert await minutes_of(client, "other", FIRST_MINUTES) == LATER_MINUTES
         await roll_back(client, "model", 2)
         assert await minutes_of(client, "model") == Minutes(OPENING, FIRST_MINUTES.data)
+
+
+def sliced_model(phase):
+    return {name: wave((24, 30), phase + number) for number, name in enumerate("abcd")} | {
+        "v": wave(5000, phase)
+    }
+
+
+def small_slices():
+    """Format 7's sample would otherwise take over 64 MiB."""
+    return mock.patch.object(slices, "SLICE_BYTES", 4096)
+
+
+async def continued_from_slices(directory):
+    async with serving(directory) as client:
+        await (await client.open("model", sliced_model(0))).push(sliced_model(9))
+    return summary(directory)
+
+
+async def test_format_7_is_read_and_continued_from_slices_of_several_times(tmp_path):
+    directory = copy_of(7, tmp_path)
+    with small_slices():
+        assert summary(directory) == recorded(7, "opened")
+        assert await continued_from_slices(directory) == recorded(7, "continued")
+
+
+def test_spans_are_cut_into_slices_as_format_7_cuts_them():
+    specs = [TensorSpec("a", "float32", (3000, 3000)), TensorSpec("b", "float64", (2_200_000,))]
+    cuts = [
+        [slices.slices_of(layout.tensors, span) for span in layout.spans.values()]
+        for layout in (Layout(specs, 1), Layout(specs, 2, tiled=True))
+    ]
+    assert cuts == [
+        [
+            [
+                {0: (0, 4_194_304)},
+                {0: (4_194_304, 8_388_608)},
+                {0: (8_388_608, 9_000_000), 1: (0, 1_835_008)},
+                {1: (1_835_008, 2_200_000)},
+            ]
+        ],
+        [
+            [{0: (0, 4_500_000)}, {1: (0, 1_114_112)}],
+            [{0: (4_500_000, 9_000_000)}, {1: (1_114_112, 2_200_000)}],
+        ],
+    ]
 
 
 async def test_format_4_is_read_and_continued_with_both_of_its_stores_replaced(tmp_path):
@@ -367,11 +415,33 @@ async def write_minuted(target, scratch):
     target.with_suffix(".json").write_text(text + "\n")
 
 
+def write_sliced(target, scratch):
+    """In the middle of the second checkpoint."""
+    with small_slices():
+        with World(scratch / "live") as world:
+            world.set(footprint, "COPIED_BYTES", 0)
+            world.set(checkpointer, "ENTRIES", 8)
+            worker = Worker(world.start_brokers(), "example")
+            arrays = sliced_model(0)
+            model = Model(arrays, tiled=True)
+            state = worker.do(worker.core.open("model", model, {"rule": "iso", "codec": "q4"}, {}))
+            while world.clock.fired["slice"] < 6:
+                for name, values in sliced_model(state.base.version).items():
+                    arrays[name] += values / 50
+                worker.do(state.sync(arrays))
+                world.clock.run(0.1)
+            snapshots = worker.do(worker.core.newer({}))
+            as_after_a_kill(world.directory / "shard0", target)
+        later = asyncio.run(continued_from_slices(as_after_a_kill(target, scratch / "again")))
+    text = json.dumps({"opened": described(snapshots), "continued": later}, indent=2)
+    target.with_suffix(".json").write_text(text + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="example"):
         places = Path(sys.argv[1]), Path(scratch)
-        if sys.argv[2:] == ["replaced"]:
-            write_replaced(*places)
+        if sys.argv[2:] in (["replaced"], ["sliced"]):
+            {"replaced": write_replaced, "sliced": write_sliced}[sys.argv[2]](*places)
         else:
             writers = {"rolled-back": write_rolled_back, "minuted": write_minuted, "": write}
             asyncio.run(writers["".join(sys.argv[2:])](*places))

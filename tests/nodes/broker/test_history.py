@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from simulation.world import Place, Worker, World
 
-from syncline.nodes.broker import checkpoints, history
+from syncline.nodes.broker import checkpointer, history
 from syncline.nodes.broker.archive import Survivors, read_history, reshard
 from syncline.nodes.broker.history import StateHistory
 from syncline.nodes.broker.leader import notes
@@ -101,7 +101,7 @@ def test_values_leave_between_syncs_and_wait_out_an_outage(world):
 
 @pytest.mark.parametrize("entries", [2, 5000])
 def test_it_outlives_a_power_cut_the_leaders_disk_and_a_move_to_other_shards(world, tmp_path, entries):
-    world.set(checkpoints, "ENTRIES", entries)
+    world.set(checkpointer, "ENTRIES", entries)
     a = Member(world, "a")
     for step in range(3):
         a.log(step=float(step))

@@ -12,7 +12,7 @@ from simulation.world import Worker, World
 
 import syncline
 from syncline import Iso
-from syncline.nodes.broker import checkpoints
+from syncline.nodes.broker import checkpointer
 from syncline.nodes.broker.archive import read_states, reshard
 from syncline.nodes.broker.shard import bands
 from syncline.nodes.worker import push
@@ -200,7 +200,7 @@ def train(directory, shards, codec, rounds):
 def test_the_bits_are_the_same_on_any_shards_after_a_replay_and_after_resharding(
     codec, entries, small_tiles, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(checkpoints, "ENTRIES", entries)
+    monkeypatch.setattr(checkpointer, "ENTRIES", entries)
     one, four, three = (tmp_path / name for name in ("one", "four", "three"))
     assert train(one, 1, codec, range(3)) == train(four, 4, codec, range(3))
     reshard(sorted(four.iterdir()), [three / f"shard{index}" for index in range(3)])

@@ -1,12 +1,10 @@
-"""A large state is not copied for a reader or a checkpoint, and a joiner's download holds up no round."""
+"""A large state is not copied for a reader, and a joiner's download holds up no round."""
 
 import numpy as np
 import pytest
-from simulation.disk import Disk
 from simulation.world import Worker, World
 
 from syncline.nodes.broker import footprint
-from syncline.nodes.broker.archive import read_states
 from syncline.nodes.broker.shard import outbox
 from syncline.nodes.worker import base
 from syncline.nodes.worker import footprint as worker_footprint
@@ -25,7 +23,6 @@ def world(tmp_path):
         world.set(layout, "CHUNK_ELEMENTS", 256)
         world.set(loan, "BLOCK_BYTES", 1024)
         world.set(footprint, "SMALL_BYTES", 0)
-        world.set(footprint, "COPIED_BYTES", 0)
         world.set(outbox, "SPARE_BYTES", 0)
         world.set(outbox, "FLIGHT_BYTES", 1)
         world.set(outbox, "_LEAST_FLIGHT_BYTES", 1000)
@@ -105,24 +102,6 @@ def test_old_patches_that_nobody_lacks_are_not_kept(world):
         arrays["a"] += noise(seed)["a"]
         first.do(state.sync(arrays))
     assert len(served(world).patches) == 1 and not world.clock.fired["parked frame"]
-
-
-def test_a_checkpoint_that_merges_overtake_is_of_the_version_that_it_began_with(world, tmp_path):
-    first, state = trainer(world)
-    first.do(state.push(noise(1)))
-    saves = []
-    save = Disk.save
-    world.set(Disk, "save", lambda *arguments: saves.append(arguments))
-    world.brokers[0].core.checkpointer.take()
-    world.clock.run(1)
-    for seed in (2, 3):
-        first.do(state.push(noise(seed)))
-    expected = bits(first.do(state.pull()))
-    save(*saves[0])
-    world.clock.run(1)
-    assert world.clock.fired["checkpoint"] == 1
-    world.kill_brokers()
-    assert bits(read_states([tmp_path / "shard0"])["model"]) == expected
 
 
 def test_a_remainder_that_is_handed_over_in_parts_ends_the_same(tmp_path):

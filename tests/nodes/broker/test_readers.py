@@ -9,7 +9,7 @@ import pytest
 
 import syncline
 from syncline.launch.agent.serve import _read_store
-from syncline.nodes.broker import archive, checkpoints
+from syncline.nodes.broker import archive, checkpointer
 from syncline.nodes.broker.archive import read_states, reshard
 from syncline.runtime.storage.store import Store
 
@@ -68,7 +68,7 @@ def test_readers_share_a_directory_and_keep_a_broker_out(store):
 async def test_reading_beside_a_live_broker_gives_true_versions_and_harms_nothing(
     tmp_path, local_flock, monkeypatch, shards
 ):
-    monkeypatch.setattr(checkpoints, "ENTRIES", 5)  # so that files come and go under the reader
+    monkeypatch.setattr(checkpointer, "ENTRIES", 5)  # so that files come and go under the reader
     directories = [tmp_path / f"shard-{index}" for index in range(shards)]
     ones = {"w": np.ones(SIZE, np.float32)}
 
@@ -110,8 +110,8 @@ async def test_a_copy_that_would_replace_a_live_directory_is_refused(store, loca
             commit()
             list(pieces)
 
-        checkpoint_of = archive.checkpoint_of
-        monkeypatch.setattr(archive, "checkpoint_of", lambda *parts: commit() or checkpoint_of(*parts))
+        head_of = archive.head_of
+        monkeypatch.setattr(archive, "head_of", lambda *parts: commit() or head_of(*parts))
         for copy in (fetch, lambda: READERS["reshard"](store)):
             with pytest.raises(syncline.StorageError, match="in use by another broker"):
                 await asyncio.to_thread(copy)

@@ -200,8 +200,8 @@ def test_a_file_of_another_store_is_refused(tmp_path, name):
 
 def test_an_unknown_format_is_refused(tmp_path):
     fill(tmp_path)
-    (tmp_path / "store.json").write_text('{"format": 7}')
-    assert_refused_untouched(tmp_path, "format 7.*reads formats 1 to 6.*Upgrade")
+    (tmp_path / "store.json").write_text('{"format": 8}')
+    assert_refused_untouched(tmp_path, "format 8.*reads formats 1 to 7.*Upgrade")
 
 
 def test_a_directory_with_other_files_is_left_alone(tmp_path):
