@@ -232,7 +232,7 @@ class Survey:
             self.notes.append(
                 "This machine does not reach the broker, so status and stop must run on a host."
             )
-        elif common == LOOPBACK:
+        elif common == LOOPBACK and not given:
             self.notes.append(
                 f"Found no address for {self.leader.name}. For invites to work, give --advertise."
             )

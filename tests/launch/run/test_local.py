@@ -96,6 +96,11 @@ def test_a_busy_port_is_one_line_with_the_remedy():
     assert f"port {port} is in use. Choose another with --port" in line
 
 
+def test_an_advertised_loopback_address_is_taken_without_advice():
+    result = cli("run", "--advertise", "127.0.0.1", "count.py", 1)
+    assert result.returncode == 0 and "--advertise" not in result.stdout + result.stderr
+
+
 def test_a_signal_leaves_nothing_of_its_run_and_other_runs_untouched():
     codes = {signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGKILL: -9}
     with ExitStack() as stack:
