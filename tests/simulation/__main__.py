@@ -23,7 +23,8 @@ def show(clock, pipe, message):
 
 
 def with_lost_disks(seed, *trace):
-    return run.simulate(seed, *trace, focus={"lost disks": True, "sampler": run.has_sampler(seed)})
+    focus = {"lost disks": True, "sampler": run.has_sampler(seed), "large": run.is_large(seed)}
+    return run.simulate(seed, *trace, focus=focus)
 
 
 def main():

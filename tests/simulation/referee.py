@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
+from syncline.nodes.broker.recovery import _AwaitedSlices
 from syncline.nodes.broker.shard.executor import Shard
-from syncline.nodes.broker.shard.state import ServedState
 from syncline.nodes.broker.uplink import Uplink
 from syncline.protocol import messages as m
 from syncline.protocol.frames import decode
@@ -61,13 +61,13 @@ class Referee:
         self._members = set()
         self._lineages = defaultdict(Lineage)  # by name
         self._hollow = {}  # (state, shard) -> the version that it had
-        self._unshown = {}  # by a leader's shard: entries that it replayed, and that may yet be lost
+        self._unshown = {}  # by store and index: what a leader replayed or an heir was sent, and may yet lose
         execute, inherit, take = Shard.execute, Shard.inherit, Uplink._inherit
         world.set(Uplink, "_inherit", lambda uplink, whole: self._take(take, uplink, whole))
         world.set(Shard, "inherit", lambda shard, ledger: self._inherit(inherit, shard, ledger))
         world.set(Shard, "execute", lambda shard, order: self._execute(execute, shard, order))
-        restore_slice = ServedState.restore_slice
-        world.set(ServedState, "restore_slice", lambda *given: self._restore_slice(restore_slice, *given))
+        restore_due = _AwaitedSlices.restore_due
+        world.set(_AwaitedSlices, "restore_due", lambda slices: self._restore_slices(restore_due, slices))
 
     # What users mean
 
@@ -129,9 +129,9 @@ class Referee:
             and logged not in self.log[logged.index - 1 :][:1]
         ):
             self._fired["entry that was never shown"] += 1
-            self._unshown.setdefault(shard, []).append(logged)
+            self._unshown.setdefault(shard.store, {})[logged.index] = logged
             return execute(shard, order)
-        if not is_replay:
+        if not is_replay or shard.index != 0:
             self._show(shard)
         if logged:
             self._log(logged)
@@ -141,26 +141,32 @@ class Referee:
             if served.can_serve:
                 served.lane.then(partial(self._merged, commit.state, commit.version, served.span))
 
-    def _restore_slice(self, restore_slice, served, *arguments):
-        restore_slice(served, *arguments)
-        if served.can_serve and served.record.version >= 0:
-            self._merged(served.key, served.record.version, served.span)
+    def _restore_slices(self, restore_due, slices):
+        left, shard = len(slices._left), slices._shard
+        restore_due(slices)
+        if len(slices._left) < left and shard.store not in self._unshown:
+            for served in shard.states.values():
+                if served.can_serve and served.record.version >= 0:
+                    self._merged(served.key, served.record.version, served.span)
 
     def _inherit(self, inherit, shard, ledger):
         """A leader's heir has made its first entry without executing it."""
         inherit(shard, ledger)
         if shard.index == 0:
+            for store in ledger.stores[1:]:
+                while len(self.log) < ledger.index - 1 and len(self.log) + 1 in self._unshown.get(store, {}):
+                    self._log(self._unshown[store][len(self.log) + 1])
             first = m.Logged(ledger.index, ledger.epoch, m.Evict(0, shard.store, ledger.term))
             self._log(first)
 
     def _take(self, take, uplink, whole):
-        """Nor does a further shard's heir execute what it inherits."""
+        """Nor does a further shard's heir execute what it inherits, or show it."""
         take(uplink, whole)
-        for logged in uplink._tail:
-            self._log(logged)
+        self._unshown[uplink._shard.store] = {logged.index: logged for logged in uplink._tail}
 
     def _show(self, shard):
-        for logged in self._unshown.pop(shard, []):
+        """A checkpoint may have taken them in since, so they outlive the process."""
+        for logged in self._unshown.pop(shard.store, {}).values():
             self._log(logged)
 
     def _log(self, logged):

@@ -89,6 +89,10 @@ def simulate(seed, trace=lambda clock, pipe, event: None, focus=None):
         gc.enable()
 
 
+def is_large(seed):
+    return seed % 3 == 1
+
+
 def has_sampler(seed):
     return seed % 4 == 3
 
@@ -98,7 +102,7 @@ class Run:
         self.world, self._clock, self.trace = world, world.clock, trace
         self.focus = focus
         self._is_sampled = focus.get("sampler", not focus and has_sampler(seed))
-        self._is_large = focus.get("large", not focus and seed % 3 == 1)
+        self._is_large = focus.get("large", not focus and is_large(seed))
         self.numbers = np.random.default_rng(seed)
         self.common_init = drawn(self.numbers)
         self._choose(world.clock.random)
