@@ -69,12 +69,12 @@ class Checkpointer:
 
     def take_if_due(self, after_commit: bool = False) -> None:
         shard = self._shard
-        if self._activity is _Activity.RESTING:
-            self._go_on()
-        elif self._activity is _Activity.BUSY:
+        if self._activity is _Activity.BUSY:
             return
-        elif shard.shelving.has_pins:
+        if shard.shelving.has_pins:
             self.take()
+        elif self._activity is _Activity.RESTING:
+            self._go_on()
         elif shard.ledger.index - self._index > ENTRIES or (
             (self._journal_bytes > JOURNAL_BYTES or shard.merged_elements > MERGED_ELEMENTS)
             # A staged delta's merge is near, and then the journal can go up to there.

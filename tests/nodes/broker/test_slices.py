@@ -101,6 +101,14 @@ def test_a_stop_in_the_middle_of_a_checkpoint_writes_all_of_it_at_once(world):
     assert bits(read_states([training.crashed()])["model"]) == expected
 
 
+def test_a_rollback_hurries_a_checkpoint_that_waits_for_the_next_round(world):
+    training = Training(world)
+    training.until_the_middle_of_a_checkpoint()
+    training.worker.do(training.worker.core.roll_back("model", training.version - 1))
+    world.clock.run(5)
+    assert world.clock.fired["checkpoint"] == 2
+
+
 def test_a_replay_makes_no_kept_version_from_arrays_that_lack_a_slice(world):
     training = Training(world)
     training.until_the_middle_of_a_checkpoint()
