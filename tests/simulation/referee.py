@@ -131,7 +131,7 @@ class Referee:
             self._fired["entry that was never shown"] += 1
             self._unshown.setdefault(shard.store, {})[logged.index] = logged
             return execute(shard, order)
-        if not is_replay or shard.index != 0:
+        if not is_replay or shard.index:
             self._show(shard)
         if logged:
             self._log(logged)
