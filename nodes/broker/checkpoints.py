@@ -7,7 +7,7 @@ import msgspec
 from ...protocol.frames import encode
 from ...protocol.layout import Array
 from ...protocol.messages import Logged
-from ...runtime.storage.disk import Checkpoint, KeptArrays, flat
+from ...runtime.storage.disk import Checkpoint, KeptArrays
 from . import footprint
 from .ledger import Ledger
 
@@ -17,8 +17,16 @@ class CheckpointMeta(msgspec.Struct):
     tail: list[Logged]  # the entries that another shard may still need
 
 
+def array_name(state: int, tensor: int, name: str) -> str:
+    return f"{state}/{tensor}/{name}"
+
+
 def in_head(state: int, arrays: KeptArrays) -> dict[str, Array]:
-    return {f"{state}/{name}": array for name, array in flat(arrays).items()}
+    return {
+        array_name(state, tensor, name): array
+        for tensor, own in arrays.items()
+        for name, array in own.items()
+    }
 
 
 def head_of(ledger: Ledger, tail: Iterable[Logged], states: Mapping[int, KeptArrays]) -> Checkpoint:

@@ -14,7 +14,7 @@ from ...runtime.host import Resources
 from ...runtime.storage.disk import Slice
 from ...runtime.storage.files import RESTORE
 from ...runtime.storage.store import Store
-from .checkpoints import CheckpointMeta
+from .checkpoints import CheckpointMeta, array_name
 from .ledger import Ledger
 from .legacy import read_legacy
 from .shard.executor import Shard
@@ -112,7 +112,7 @@ def _restore(store: Store, resources: Resources) -> tuple[Shard, deque[Logged]]:
     for key, state in shard.states.items():
         span = state.span
         places = [
-            (own, name, f"{key}/{tensor}/{name}") for tensor, own in span.arrays.items() for name in own
+            (own, name, array_name(key, tensor, name)) for tensor, own in span.arrays.items() for name in own
         ]
         if not any(place in checkpoint.arrays for _, _, place in places):
             span.awaited = chunks_in(span.bounds, span.tensors)
