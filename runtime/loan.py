@@ -1,13 +1,11 @@
 """Arrays that another thread writes to a file while their owner goes on changing them."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from ..protocol.scratch import Array
 
-Key = TypeVar("Key", bound=Hashable)
 Recall = Callable[[], Array]  # gives bytes back, as uint8
 SetAside = Callable[[Array], Recall]  # keeps bytes as they are now. It never fails
 
@@ -19,28 +17,28 @@ def in_memory(data: Array) -> Recall:
     return lambda: copy
 
 
-class Loan(Generic[Key]):
+class Loan:
     """The borrower reads each array once, and sees it as it was. Neither side ever waits for the other.
 
     The owner calls `release` before it changes an array, which sets aside the blocks that are still due. So
     a block that has not been set aside by the end of its reading was read before any change.
     """
 
-    def __init__(self, arrays: Mapping[Key, Array], set_aside: SetAside) -> None:
+    def __init__(self, arrays: Mapping[int, Array], set_aside: SetAside) -> None:
         self._set_aside = set_aside
         self._counts = {key: -(-array.nbytes // BLOCK_BYTES) for key, array in arrays.items()}
         self._due = {key: array.view(np.uint8) for key, array in arrays.items()}  # and not released
         self._read = dict.fromkeys(arrays, 0)  # in blocks
-        self._aside: dict[tuple[Key, int], Recall] = {}
+        self._aside: dict[tuple[int, int], Recall] = {}
 
-    def is_due(self, key: Key) -> bool:
+    def is_due(self, key: int) -> bool:
         return key in self._due
 
     @property
     def is_over(self) -> bool:
         return not self._due
 
-    def release(self, key: Key) -> None:
+    def release(self, key: int) -> None:
         if (data := self._due.get(key)) is None:
             return
         for block in reversed(range(self._counts[key])):  # towards the borrower
@@ -49,21 +47,18 @@ class Loan(Generic[Key]):
             self._aside[key, block] = self._set_aside(_block_of(data, block))
         self._due.pop(key, None)
 
-    def _blocks(self, key: Key) -> Iterator[Array]:
-        """As uint8."""
-        for block in range(self._counts[key]):
-            data = self._due.get(key)
-            copy = None if data is None or (key, block) in self._aside else _block_of(data, block).copy()
-            if recall := self._aside.pop((key, block), None):
-                copy = recall()
-            assert copy is not None
-            self._read[key] = block + 1
-            yield copy
-        self._due.pop(key, None)
-
     def __iter__(self) -> Iterator[Array]:
-        for key in self._counts:
-            yield from self._blocks(key)
+        """Each array's blocks, as uint8."""
+        for key, count in self._counts.items():
+            for block in range(count):
+                data = self._due.get(key)
+                copy = None if data is None or (key, block) in self._aside else _block_of(data, block).copy()
+                if recall := self._aside.pop((key, block), None):
+                    copy = recall()
+                assert copy is not None
+                self._read[key] = block + 1
+                yield copy
+            self._due.pop(key, None)
 
     def end(self) -> None:
         self._due.clear()

@@ -169,7 +169,7 @@ class Copier:
             self._loop.call_soon_threadsafe(done)
 
     def _write(
-        self, kept: _Kept, label: CopyLabel, definition: Definition, loan: Loan[int], min_age: float
+        self, kept: _Kept, label: CopyLabel, definition: Definition, loan: Loan, min_age: float
     ) -> None:
         began = self._host.now()
         try:

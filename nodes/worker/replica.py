@@ -52,7 +52,7 @@ class Replica(Download):
         self.rollback: Rollback | None = None  # the last up to its version
         self.whole_version = version  # what the arrays are; NO_VERSION while they are between versions
         self.damaged = False
-        self._loans: list[Loan[int]] = []
+        self._loans: list[Loan] = []
         self._shared: set[int] = set()
         self._mirror: Mirror | None = None
         # By shard, with the frames that are set aside: the last version to arrive whole, and chunks since.
@@ -76,7 +76,7 @@ class Replica(Download):
             array.flags.writeable = False
         return self.arrays
 
-    def lend(self) -> Loan[int]:
+    def lend(self) -> Loan:
         loan = Loan(dict(enumerate(self.arrays)), self._place_aside())
         self._loans = [*(earlier for earlier in self._loans if not earlier.is_over), loan]
         return loan
