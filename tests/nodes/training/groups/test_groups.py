@@ -35,7 +35,8 @@ def alike(results, *names):
 
 @pytest.mark.parametrize("options", [{"auto": True}, {"every": 4, "fragments": 2}], ids=["auto", "fragments"])
 def test_groups_of_either_kind_and_size_share_a_state_with_a_plain_worker(stage, options):
-    how = {"options": options, "size": 120, "epochs": 5, "evaluate": True}
+    # Timing decides who draws the batches, and a large group takes few steps for them. So many epochs.
+    how = {"options": options, "size": 120, "epochs": 20, "evaluate": True}
     with serving() as hub:
         processes = [
             *stage.group(hub, 0, 3, 2, wrap="ddp", **how),
@@ -44,7 +45,7 @@ def test_groups_of_either_kind_and_size_share_a_state_with_a_plain_worker(stage,
         ]
         results = [process.result() for process in processes]
         assert sorted(hub.pull()) == ["1.bias", "1.weight", "2.bias", "2.weight"]
-    assert alike(results, "weights", "version", "samples") and results[0]["samples"] == 5 * 120
+    assert alike(results, "weights", "version", "samples") and results[0]["samples"] == 20 * 120
     assert alike(results[:2], "synced") and alike(results[2:5], "synced")
     assert len({result["rank"] for result in results}) == 6
     assert results[0]["loss"] < 1
